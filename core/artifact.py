@@ -1,0 +1,34 @@
+"""What a stage is handed for each of its inputs."""
+
+from pathlib import Path
+from typing import Literal
+
+from .prompt_format import PromptFormat
+from .server_settings import ServerSettings
+from .settings import Settings
+
+ArtifactKind = Literal["problems", "model", "evaluation", "server"]
+
+# A trained model's folder holds `checkpoints/step-N/`, each a model folder itself, and `checkpoints/index.json`:
+# {"steps": [N, ...], "best": N or null}. A problems folder holds its splits as `splits/NAME/`.
+CHECKPOINTS = "checkpoints"
+CHECKPOINT_INDEX = "checkpoints/index.json"
+HISTORY = "history.jsonl"  # one row of metrics per training step
+SPLITS = "splits"
+
+
+class Artifact(Settings):
+    """A read-only folder: a stage's output, a split or checkpoint inside one, or a model from outside."""
+
+    kind: ArtifactKind
+    path: Path
+    digest: str = ""  # of the content; for a model, of the files that decide what it generates
+    prompt: PromptFormat | None = None  # set by the recipe, in place of the one saved with the model
+    server: ServerSettings | None = None
+
+    def prompt_format(self) -> PromptFormat:
+        return self.prompt or (PromptFormat() if self.server else PromptFormat.of_model(self.path))
+
+
+def checkpoint_folder(model_folder: Path, step: int) -> Path:
+    return model_folder / CHECKPOINTS / f"step-{step}"

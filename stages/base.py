@@ -1,0 +1,64 @@
+"""What a stage is: a config, and a `run(config, inputs, context)` that knows neither Prefect nor MLflow."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..core.artifact import Artifact, ArtifactKind
+from ..core.resources import Resources
+from ..core.settings import Settings, Unkeyed
+from .context import Context
+
+Inputs = Mapping[str, Artifact]  # by the name that the config uses: `inputs[config.problems]`
+Metrics = dict[str, Any]
+Holds = Literal["nothing", "model", "training"]
+
+
+class StageConfig(Settings):
+    """The settings that every stage has. A recipe fills `seed` and `resources` from its top level."""
+
+    seed: int = Field(0, description="Defaults to the recipe's seed.")
+    resources: Annotated[Resources, Unkeyed()] = Field(Resources(), description="Added to the recipe's resources.")
+    pin: Annotated[str | None, Unkeyed()] = Field(
+        None, description="Use the artifact with this digest, whatever the key."
+    )
+
+    def splits(self) -> list[str]:
+        """The names that may follow this stage's own, as in `raw.test`."""
+        return []
+
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that may follow this stage's name, as in `rl@300`."""
+        return []
+
+    def has_best_checkpoint(self) -> bool:
+        return False
+
+    def growth(self) -> "tuple[StageConfig, int] | None":
+        """For a stage that can take up a shorter run of itself: this config less its length, and that length.
+
+        Of the finished runs whose first part has the same key, the longest shorter one becomes `context.earlier`.
+        """
+        return None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One kind of stage. Its module has to import quickly, so `run` imports torch inside its body."""
+
+    config: type[StageConfig]
+    run: Callable[[Any, Inputs, Context], Metrics]  # writes its artifact into `context.out`
+    makes: ArtifactKind
+    version: int = 1  # raise it when the same settings start to give another result
+    holds: Holds = "nothing"  # decides its share of memory, cores and devices
+    # Stage names are in no key, so stored metrics cannot hold them. This puts today's names back.
+    name_metrics: Callable[[Any, Metrics], Metrics] | None = None
+
+
+def stage(
+    config: type[StageConfig], *, makes: ArtifactKind, holds: Holds = "nothing"
+) -> Callable[[Callable[[Any, Inputs, Context], Metrics]], Stage]:
+    """Turn a user's `run` function into a stage that a recipe can name as `module:function`."""
+    return lambda run: Stage(config, run, makes, holds=holds)

@@ -1,0 +1,39 @@
+"""Finds a stage by the `kind` that a recipe gives it."""
+
+import difflib
+import importlib
+from pathlib import Path
+
+from ..core.errors import InputError
+from ..core.plugins import Plugin
+from .base import Stage
+
+# Each is a module in this folder that defines `STAGE`.
+KINDS = (
+    "load",
+    "clean",
+    "mix",
+    "new_model",
+    "mid_train",
+    "sft",
+    "rejection_sample",
+    "rl",
+    "extend_context",
+    "evaluate",
+)
+
+
+def find_stage(kind: str, folder: Path = Path()) -> Stage:
+    """`kind` is one of `KINDS`, or a user's `module:name` relative to `folder`."""
+    if kind in KINDS:
+        return importlib.import_module(f".{kind}", __package__).STAGE
+    if ":" not in kind:
+        near = difflib.get_close_matches(kind, KINDS, n=1)
+        fix = f"Did you mean `{near[0]}`?" if near else f"The kinds are {', '.join(KINDS)}, or `module:name`."
+        raise InputError(f"There is no stage kind `{kind}`.", fix=fix)
+    stage = Plugin.parse(kind, folder).load()
+    if not isinstance(stage, Stage):
+        raise InputError(
+            f"`{kind}` is not a stage.", fix="Make it a `longthink.stages.Stage`, or decorate it with `@stage`."
+        )
+    return stage

@@ -1,0 +1,1 @@
+"""The SFT and RL loops and their maths."""
