@@ -10,8 +10,8 @@ from pydantic import Field
 from .problem import Message
 from .settings import Settings
 
-# `repetition` is an early stop on a loop. Everything but `stop` counts as truncated.
-Finish = Literal["stop", "length", "repetition"]
+# `length` and `repetition` (an early stop on a loop) count as truncated. `skipped` is an overlong prompt, dropped.
+Finish = Literal["stop", "length", "repetition", "skipped"]
 
 
 class Sampling(Settings):
