@@ -1,0 +1,55 @@
+"""Where commands print. Markup is off, so that a user's or a model's text stays text."""
+
+import contextlib
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from rich.console import Console
+
+from ..core.errors import LongthinkError
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_json_streams: list[TextIO] = []
+
+
+def printable(text: object) -> str:
+    """`text` with its control characters spelt out, so that it cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
+
+
+def print_json(value: Any) -> None:
+    """Strict JSON on stdout: NaN and infinity become null, and a path its text."""
+    stream = _json_streams[-1] if _json_streams else sys.stdout
+    print(json.dumps(_finite(value), indent=2, default=str), file=stream, flush=True)
+
+
+def print_error(error: LongthinkError, *, as_json: bool = False) -> None:
+    err.print(printable(error), style="red", soft_wrap=True)
+    if as_json:
+        print_json({"error": {"message": error.message, "place": error.place, "fix": error.fix}})
+
+
+@contextlib.contextmanager
+def json_only() -> Iterator[None]:
+    """Send everything but `print_json` to stderr, such as a library's or a plug-in's `print`."""
+    _json_streams.append(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_streams.pop()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
