@@ -1,0 +1,57 @@
+"""One graded response, and the per-problem view that every measure starts from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.generation import Finish
+from .statistics import interval, mean
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    problem: str  # made from the prompt's text, so that two evaluations pair up whatever their files' ids
+    problem_id: str  # as the benchmark has it
+    cluster: str  # problems that share one count as a single draw in intervals
+    question: str
+    gold: str | None
+    sample: int
+    response: str
+    finish: Finish
+    tokens: int
+    mean_logprob: float | None
+    correct: bool | None  # None: could not be judged, or never generated
+    score: float
+    answer: str | None
+    reason: str
+    vote: int | None = None  # equal for equivalent answers to one problem; None where there is no answer to vote with
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish in ("length", "repetition")
+
+
+def by_problem(samples: Iterable[Sample]) -> list[list[Sample]]:
+    groups: dict[str, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        groups[sample.problem].append(sample)
+    return list(groups.values())
+
+
+def judged(samples: Iterable[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.correct is not None]
+
+
+def share_right(group: Sequence[Sample]) -> float:
+    return mean([float(bool(sample.correct)) for sample in group])
+
+
+def estimate(
+    groups: Sequence[Sequence[Sample]], score: Callable[[Sequence[Sample]], float] = share_right
+) -> dict[str, Any]:
+    """The mean over problems of `score`, with its 95% interval. Both are None where there is no problem."""
+    if not groups:
+        return {"accuracy": None, "interval": None}
+    scores = [score(group) for group in groups]
+    return {"accuracy": mean(scores), "interval": list(interval(scores, [group[0].cluster for group in groups]))}

@@ -1,0 +1,169 @@
+"""What the stages that measure models share: their settings, their sampling and the names in their metrics."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field, field_validator
+
+from ..core.errors import InputError, StageError, Stopped
+from ..core.generation import Chat, Reply, Sampling
+from ..core.problem import Problem
+from ..core.prompt_format import PromptFormat
+from ..core.settings import ProblemsRef, Ref, TextModelRef
+from ..evaluation import attempts
+from ..evaluation.samples import Sample, judged
+from ..verifiers import VerifierSettings
+from .base import Inputs, Metrics, StageConfig
+from .context import Context
+
+if TYPE_CHECKING:
+    from ..verifiers import Grader
+
+
+class BenchmarkConfig(Sampling, StageConfig):
+    models: list[TextModelRef] = Field(min_length=1, description="Models, checkpoints (`rl@every:50`) or servers.")
+    benchmarks: list[ProblemsRef] = Field(min_length=1, description="The stages, or splits, that hold the problems.")
+    samples: int = Field(1, ge=1, description="Responses to each problem. Raising it generates only the rest.")
+    limit: int | None = Field(None, ge=1, description="Use a fixed random draw of this many problems per benchmark.")
+    cluster_by: str | None = Field(
+        None, description="A metadata column. Problems that share its value count as one draw in the intervals."
+    )
+    verifier: VerifierSettings = Field(VerifierSettings(), description="How responses are judged.")
+
+    @field_validator("models", "benchmarks")
+    @classmethod
+    def _each_once(cls, names: list[str]) -> list[str]:
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"`{repeated[0]}` is listed twice. Remove one.")
+        return names
+
+
+class Bench(ExitStack):
+    """Samples and grades for one run of a stage. Whatever would stop the grading is found before any sampling."""
+
+    def __init__(self, config: BenchmarkConfig, inputs: Inputs, context: Context) -> None:
+        super().__init__()
+        self.config, self.inputs, self.context = config, inputs, context
+        self.problems = {name: self._read(name) for name in config.benchmarks}
+        self._graders: dict[tuple[str, str], Grader] = {}
+        if config.temperature == 0 and config.samples > 1:
+            context.report.warn(f"At temperature 0 all {config.samples} samples of a problem are the same.")
+
+    def grader(self, prompt_format: PromptFormat) -> "Grader":
+        from ..verifiers import Grader
+
+        tags = (prompt_format.think_open, prompt_format.think_close)
+        if tags not in self._graders:
+            grader = self.enter_context(Grader(self.config.verifier, prompt_format, self.context))
+            grader.prepare([problem for problems in self.problems.values() for problem in problems])
+            self._graders[tags] = grader
+        return self._graders[tags]
+
+    def sample(self, model: str) -> dict[str, list[Sample]]:
+        """Graded samples by benchmark. The model gives its memory back before a judge, or the next model, needs it."""
+        config, prompt_format = self.config, self.inputs[model].prompt_format()
+        grader = self.grader(prompt_format)
+        replies = {}
+        for benchmark, problems in self.problems.items():
+            chats = attempts.requests(problems, config.samples, prompt_format, config.seed)
+            replies[benchmark] = self.ask(model, chats, config.sampling(), f"{model} on {benchmark}")
+        self.context.release(model)
+
+        graded = {}
+        for benchmark, problems in self.problems.items():
+            graded[benchmark] = attempts.grade(problems, replies[benchmark], grader, config.cluster_by)
+            if any(problem.verifier for problem in problems):
+                self._account_for_unjudged(graded[benchmark], f"`{model}` on `{benchmark}`")
+        return graded
+
+    def ask(self, model: str, chats: Sequence[Chat], sampling: Sampling, note: str) -> list[Reply]:
+        report, done = self.context.report, 0
+
+        def on_reply(index: int, reply: Reply) -> None:
+            nonlocal done
+            done += 1
+            report.progress(done, len(chats), "samples", note)
+            if report.stop_requested:
+                raise Stopped("Stopped. The samples so far are kept, and the next run generates only the rest.")
+
+        report.progress(0, len(chats), "samples", note)
+        return self.context.text_model(model).reply(chats, sampling, on_reply)
+
+    def describe(self, model: str, benchmark: str) -> dict[str, Any]:
+        """What a stored result says of itself: which model and problems, under which protocol."""
+        config = self.config
+        verifiers = sorted({problem.verifier or "none" for problem in self.problems[benchmark]})
+        return {
+            "model": config.models.index(TextModelRef(model)),
+            "benchmark": config.benchmarks.index(ProblemsRef(benchmark)),
+            "model_digest": self.inputs[model].digest,
+            "benchmark_digest": self.inputs[benchmark].digest,
+            "protocol": {
+                "prompt": self.inputs[model].prompt_format().model_dump(mode="json"),
+                "sampling": config.sampling().model_dump(mode="json"),
+                "samples": config.samples,
+                "seed": config.seed,
+                "limit": config.limit,
+                "cluster_by": config.cluster_by,
+                "verifier": {
+                    "used": verifiers,
+                    "settings": self._portable(config.verifier),
+                    "versions": config.verifier.fingerprint(),
+                },
+            },
+        }
+
+    def _portable(self, value: Any) -> Any:
+        """Settings with digests in place of names and paths, which an artifact may not hold."""
+        from ..core.plugins import Plugin
+        from ..core.settings import Settings, Unkeyed
+
+        if isinstance(value, Ref):
+            return self.inputs[value].digest
+        if isinstance(value, Plugin):
+            return f"{value.name}@{value.source_digest()[:12]}"
+        if isinstance(value, Settings):
+            fields = type(value).model_fields.items()
+            keyed = [name for name, field in fields if not any(isinstance(mark, Unkeyed) for mark in field.metadata)]
+            return {name: self._portable(getattr(value, name)) for name in keyed}
+        if isinstance(value, Mapping):
+            return {name: self._portable(item) for name, item in value.items()}
+        return [self._portable(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _read(self, name: str) -> list[Problem]:
+        from ..data_pipeline import read_problems
+
+        problems = attempts.subset(read_problems(self.inputs[name].path), self.config.limit)
+        if not problems:
+            raise StageError(f"`{name}` has no problems to evaluate on.", fix="Check its source and its split's size.")
+        column = self.config.cluster_by
+        if column and (lacking := next((p for p in problems if column not in p.metadata), None)):
+            raise InputError(
+                f"`cluster_by` is `{column}`, but problem {lacking.id} of `{name}` has no such column.",
+                fix=f"It has: {', '.join(lacking.metadata) or 'no metadata'}.",
+            )
+        return problems
+
+    def _account_for_unjudged(self, samples: Sequence[Sample], subject: str) -> None:
+        reasons = Counter(sample.reason for sample in samples if sample.correct is None)
+        if not reasons:
+            return
+        message = (
+            f"{reasons.total():,} of {len(samples):,} samples of {subject} could not be judged, "
+            f"most often because: {reasons.most_common(1)[0][0]}."
+        )
+        if not judged(samples):
+            raise StageError(message, fix="Correct that and run again; no sample is generated twice.")
+        self.context.report.warn(f"{message} They are left out of the accuracy.")
+
+
+def name_metrics(config: BenchmarkConfig, metrics: Metrics) -> Metrics:
+    """Stored metrics go by position, which also tells apart two names for one digest."""
+    return {
+        str(model): {
+            str(benchmark): metrics[str(row)][str(column)] for column, benchmark in enumerate(config.benchmarks)
+        }
+        for row, model in enumerate(config.models)
+    }
