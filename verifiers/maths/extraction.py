@@ -1,0 +1,87 @@
+"""Finding the final answer in a conclusion. The gold answer plays no part, so more guesses never earn more.
+
+Several answers come back as one text, such as `24 or 18`, which only a gold answer of several values can match.
+"""
+
+import re
+from itertools import pairwise
+
+from .latex import closing_brace
+from .prose import NUMBER, answer_in_prose, stated_answer
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +([^\s${]+))")
+_TAG = re.compile(r"<answer>((?:(?!<answer>).){0,2000}?)</answer>", re.DOTALL | re.IGNORECASE)
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)")
+_HEDGE = re.compile(
+    r"\b(?:or|either|alternatively|maybe|perhaps|possibly|otherwise|might|(?:could|may|can) (?:also )?be)\b", re.I
+)
+_CORRECTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correct(?:ion|ed)?|oops|sorry)\b|\bno[,:]", re.I)
+_DERIVATION = re.compile(r"\b(?:so|therefore|thus|hence|then|finally|final|gives|total)\b", re.IGNORECASE)
+_MAYBE = r"(?:maybe|perhaps|possibly|it (?:could|might|may) be)"
+_HEDGE_AFTER = re.compile(rf"(?:\\[)\]]|[\s$*.,(]){{0,12}}(?:or,? (?:{_MAYBE} )?|{_MAYBE} )\$?({NUMBER})", re.I)
+_HEDGE_BEFORE = re.compile(rf"(?:either|be|is) \$?({NUMBER})\$?,? or (?:{_MAYBE} )?(?:\\[(\[]|[\s$*])*$", re.I)
+_NEARBY = 80  # characters
+
+Span = tuple[int, int, str]
+
+
+def extract(conclusion: str, *, strict: bool = False, question: str = "") -> str | None:
+    """A box wins over answer tags, those over `####`, that over "the answer is", and that over plain prose."""
+    boxes = _boxes(conclusion)
+    if boxes is None:
+        return None
+    marked = boxes or [(m.start(), m.end(), m[1].strip()) for m in _TAG.finditer(conclusion) if m[1].strip()]
+    if marked:
+        after = conclusion[marked[-1][1] :]
+        if correction := _CORRECTION.search(after):
+            restated = stated_answer(after[correction.start() :], question)
+            if restated is not None and re.search(r"\d", restated):
+                return None if strict else restated
+        answer = _last_answers(conclusion, marked)
+        return answer if boxes else answer_in_prose(answer, question) or answer
+    if hashes := _HASHES.findall(conclusion):
+        is_heading = re.match(r"\W*[a-zA-Z]{3}|\d+\. ", hashes[-1]) and not conclusion.endswith(hashes[-1])
+        if not is_heading:
+            return answer_in_prose(hashes[-1], question) or hashes[-1].strip()
+    if strict:
+        return None
+    stated = stated_answer(conclusion, question)
+    if stated is not None or _BOX.search(conclusion):  # an empty box is a refusal to answer
+        return stated or None
+    return answer_in_prose(conclusion, question)
+
+
+def _boxes(text: str) -> list[Span] | None:
+    """The boxes that hold something. None if the last one never closes, as the response was cut there."""
+    boxes: list[Span] = []
+    for match in _BOX.finditer(text):
+        if boxes and match.start() < boxes[-1][1]:
+            continue
+        if match[1]:
+            boxes.append((match.start(), match.end(), match[1].rstrip(".")))
+            continue
+        end = closing_brace(text, match.end())
+        if end is None:
+            return None
+        if (content := text[match.end() : end].strip()).strip("{} "):
+            boxes.append((match.start(), end + 1, content))
+    return boxes
+
+
+def _last_answers(text: str, spans: list[Span]) -> str:
+    """The last answer, with those that are offered beside it. Earlier results and withdrawn answers are left out."""
+    answers, first, hedged = [spans[-1][2]], spans[-1][0], False
+    for later, earlier in pairwise(reversed(spans)):
+        gap = text[earlier[1] : later[0]]
+        offered = bool(_HEDGE.search(re.split(r"[.!?]\s+(?=\w)", gap[-_NEARBY:])[-1]))
+        if not offered and (len(gap) > _NEARBY or _CORRECTION.search(gap) or _DERIVATION.search(gap)):
+            break
+        hedged |= offered
+        first = earlier[0]
+        if earlier[2] not in answers:
+            answers.insert(0, earlier[2])
+    if match := _HEDGE_AFTER.match(text, spans[-1][1]):
+        answers, hedged = [*answers, match[1]], True
+    if match := _HEDGE_BEFORE.search(text[max(0, first - _NEARBY) : first]):
+        answers, hedged = [match[1], *answers], True
+    return (" or " if hedged else ", ").join(answers)

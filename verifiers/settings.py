@@ -1,0 +1,90 @@
+"""How responses are graded."""
+
+import os
+from importlib.metadata import version
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..core.plugins import Plugin
+from ..core.settings import ModelRef, Settings, TextModelRef, Unkeyed
+
+# Raise a verifier's version whenever one of its verdicts may change: every stage that grades then runs again.
+VERSIONS = {
+    "math": 1,
+    "choice": 1,
+    "exact": 1,
+    "code": 1,
+    "instructions": 1,
+    "puzzle": 1,
+    "judge": 1,
+    "reward_model": 1,
+    "format": 1,
+    "language": 1,
+    "steps": 1,
+}
+
+
+class CodeSettings(Settings):
+    """Limits on a program under test."""
+
+    sandbox: Annotated[Literal["required", "off"], Unkeyed()] = Field(
+        "required", description="`off` runs model-written code with your user's files and network within its reach."
+    )
+    time_limit: float = Field(10.0, gt=0, description="Seconds for one test. Waiting for a core does not count.")
+    memory_mb: int = Field(1024, ge=64, description="Address space of the program.")
+    output_mb: float = Field(16.0, gt=0, description="Output of one test.")
+    site_packages: bool = Field(False, description="Let programs import what is installed here, such as numpy.")
+
+
+class VerifierSettings(Settings):
+    """Each problem names its verifier. These settings say how the verifiers behave."""
+
+    use: str | None = Field(None, description="One verifier for every problem, in place of each problem's own.")
+    strict: bool = Field(
+        False, description="Count only an answer in `\\boxed{}`, in `<answer>` tags or after `####`, not one in prose."
+    )
+    time_limit: float = Field(3.0, gt=0, description="CPU seconds for one symbolic comparison or puzzle check.")
+    workers: Annotated[int | None, Unkeyed()] = Field(
+        None, ge=1, description="Comparisons or programs at once; by default one per core, up to 16."
+    )
+    code: CodeSettings = Field(CodeSettings(), description="The sandbox and its limits.")
+    judge: TextModelRef | None = Field(None, description="The model that judges answers, and `judge` problems.")
+    judge_when: Literal["unjudged", "wrong", "always"] = Field(
+        "unjudged",
+        description="Which `math` and `exact` answers the judge decides: those the rules cannot judge, "
+        "also those the rules call wrong, or all.",
+    )
+    judge_max_tokens: int = Field(256, ge=1, description="Longest reply of the judge.")
+    rubric: str = Field(
+        "The response is correct, complete and clear, and does what was asked.",
+        description="What the judge scores on a `judge` problem that has no gold answer.",
+    )
+    reward_model: ModelRef | None = Field(None, description="The sequence classifier for `reward_model` problems.")
+    language: str = Field("en", description="The language that `language` problems ask for, as an ISO 639-1 code.")
+    pass_score: float = Field(
+        0.5, ge=0, le=1, description="Score from which a rubric or a reward model calls a response right."
+    )
+    plugins: dict[str, Plugin] = Field(
+        {}, description="Your own verifiers by name, each a function `(problem, response) -> Verdict | bool | None`."
+    )
+
+    @model_validator(mode="after")
+    def _names_what_it_needs(self) -> "VerifierSettings":
+        if self.use is not None and self.use not in self.names():
+            raise ValueError(f"There is no verifier `{self.use}`. Choose from {', '.join(self.names())}.")
+        if self.judge is None and (self.use == "judge" or self.judge_when != "unjudged"):
+            raise ValueError("No model is named to judge. Set `judge`.")
+        if self.use == "reward_model" and self.reward_model is None:
+            raise ValueError("No reward model is named. Set `reward_model`.")
+        return self
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*VERSIONS, *self.plugins]))
+
+    def worker_count(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.workers or min(cores, 16)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"verifiers": VERSIONS, **{name: version(name) for name in ("math-verify", "reasoning-gym")}}
