@@ -1,0 +1,193 @@
+"""The in-process engines, on the model's own `transformers` modules."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from ...core.reporter import Reporter
+from ...core.resources import Resources
+from ..hardware import choose_hardware
+from ..matmul import FrozenLinear
+from ..model_folder import count_parameters, load_model
+from ..packing import Packed, enable_packing, hidden_states
+from .base import Completion, Engine, Request
+from .kv_cache import KVCache
+from .sampler import extend
+
+
+def open_engine(folder: Path, resources: Resources, report: Reporter, *, fp32_head: bool = False) -> Engine:
+    hardware = choose_hardware(resources, count_parameters(folder))
+    model = load_model(folder, hardware.dtype).to(hardware.device).requires_grad_(False)
+    if enable_packing(model):
+        return ContinuousEngine(model, resources, fp32_head)
+    report.note(f"The fast engine cannot serve `{model.config.model_type}` models, so this one runs on `generate`.")
+    return GenerateEngine(model, resources, fp32_head)
+
+
+class _LocalEngine:
+    def __init__(self, model: Any, resources: Resources, fp32_head: bool) -> None:
+        self.model, self.resources = model, resources
+        self.device, self.dtype = model.device, model.dtype
+        self.waiting: deque[Completion] = deque()
+        self._tickets = itertools.count()
+        self._frozen: dict[str, list[FrozenLinear]] = {}
+
+        config = model.config
+        heads = config.num_attention_heads
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        key_width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+        self._bytes_per_token = 2 * config.num_hidden_layers * key_width * self.dtype.itemsize
+
+        # A tied weight goes by its first name, under which new weights arrive.
+        self._name_of = {id(parameter): name for name, parameter in model.named_parameters()}
+        head = model.get_output_embeddings()
+        model.set_output_embeddings(self._freeze(head, torch.float32 if fp32_head else self.dtype))
+
+    def _freeze(self, layer: nn.Linear, dtype: torch.dtype) -> FrozenLinear:
+        if layer.bias is not None:
+            layer.bias.data = layer.bias.data.to(dtype)
+        frozen = FrozenLinear(layer.weight, layer.bias, dtype)
+        self._frozen.setdefault(self._name_of[id(layer.weight)], []).append(frozen)
+        return frozen
+
+    def _sequences_that_fit(self, tokens_each: int) -> int:
+        affordable = int(self.resources.kv_cache_gb * 2**30) // (tokens_each * self._bytes_per_token)
+        return max(1, min(self.resources.max_sequences, affordable))
+
+    def submit(self, requests: Sequence[Request]) -> list[int]:
+        completions = [Completion(next(self._tickets), request) for request in requests]
+        self.waiting.extend(completions)
+        return [completion.ticket for completion in completions]
+
+    def abort(self, tickets: Iterable[int]) -> None:
+        gone = set(tickets)
+        self.waiting = deque(completion for completion in self.waiting if completion.ticket not in gone)
+
+    @torch.no_grad()
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        own = self.model.state_dict()
+        for name, weight in weights:
+            for layer in self._frozen.get(name, []):
+                layer.load(weight)
+            if name in own or name not in self._frozen:
+                own[name].copy_(weight)
+
+
+def _longest(completion: Completion) -> int:
+    return completion.request.given_tokens + completion.request.sampling.max_tokens
+
+
+class ContinuousEngine(_LocalEngine):
+    """Prefills a prompt once for its whole group. Finished sequences leave the batch, and waiting ones join it."""
+
+    def __init__(self, model: Any, resources: Resources, fp32_head: bool) -> None:
+        super().__init__(model, resources, fp32_head)
+        for name, layer in list(model.named_modules()):
+            if type(layer) is nn.Linear and self.device.type == "cpu" and not name.endswith(("gate", "router")):
+                model.set_submodule(name, self._freeze(layer, self.dtype))
+        self.head = model.get_output_embeddings()
+        self.live: list[Completion] = []  # by cache slot
+        self.cache: KVCache | None = None
+
+    @torch.no_grad()
+    def poll(self) -> list[Completion]:
+        if not self.live and self.waiting:
+            capacity = max(map(_longest, self.waiting))
+            self.cache = KVCache(min(self._sequences_that_fit(capacity), len(self.waiting)), capacity)
+        if self.cache is None:
+            return []
+        states = [self._decode(self.cache)] if self.live else []
+        # A prefill holds up the whole batch, so it waits until it can fill a fair share of the slots.
+        if self.cache.slots - len(self.live) >= min(len(self.waiting), self.cache.slots / 4):
+            while joining := self._admit(self.cache):
+                states.append(self._prefill(self.cache, joining))
+        extend(self.live, self.head(torch.cat(states)))
+        finished = [completion for completion in self.live if completion.finish]
+        self._release({completion.ticket for completion in finished})
+        return finished
+
+    def abort(self, tickets: Iterable[int]) -> None:
+        gone = set(tickets)
+        super().abort(gone)
+        self._release(gone)
+
+    def _admit(self, cache: KVCache) -> list[Completion]:
+        joining: list[Completion] = []
+        tokens = 0
+        while (
+            self.waiting and len(self.live) + len(joining) < cache.slots and _longest(self.waiting[0]) <= cache.capacity
+        ):
+            request = self.waiting[0].request
+            shares_prompt = bool(joining) and joining[-1].request.prompt_ids == request.prompt_ids
+            cost = len(request.response_ids) if shares_prompt else request.given_tokens
+            if joining and cost and tokens + cost > self.resources.micro_batch_tokens:
+                break
+            tokens += cost
+            joining.append(self.waiting.popleft())
+        return joining
+
+    def _prefill(self, cache: KVCache, joining: list[Completion]) -> Tensor:
+        packed = Packed([(c.request.prompt_ids, c.request.response_ids) for c in joining], self.device)
+        states = hidden_states(self.model, packed.ids, packed.positions, cache.prefill(packed, len(self.live)))
+        self.live += joining
+        return states[0, [int(places[-1]) for places in packed.places]]
+
+    def _decode(self, cache: KVCache) -> Tensor:
+        ids = torch.tensor([[c.token_ids[-1]] for c in self.live], device=self.device)
+        positions = torch.tensor([c.request.given_tokens + len(c.token_ids) - 1 for c in self.live], device=self.device)
+        return hidden_states(self.model, ids, positions[:, None], cache.decode(positions, self.dtype))[:, 0]
+
+    def _release(self, tickets: set[int]) -> None:
+        staying = [slot for slot, completion in enumerate(self.live) if completion.ticket not in tickets]
+        holes = sorted(set(range(len(staying))) - set(staying))
+        movers = staying[len(staying) - len(holes) :]
+        if holes and self.cache:
+            self.cache.move(
+                movers, holes, max(self.live[s].request.given_tokens + len(self.live[s].token_ids) for s in movers)
+            )
+        for hole, mover in zip(holes, movers, strict=True):
+            self.live[hole] = self.live[mover]
+        del self.live[len(staying) :]
+        if not self.live:
+            self.cache = None
+
+
+class GenerateEngine(_LocalEngine):
+    """Serves any architecture: `generate` keeps the cache, and our sampler picks the tokens."""
+
+    @torch.no_grad()
+    def poll(self) -> list[Completion]:
+        if not self.waiting:
+            return []
+        # Only inputs of one length share a batch, since padding would leak into a recurrent layer's state.
+        alike = [c for c in self.waiting if c.request.given_tokens == self.waiting[0].request.given_tokens]
+        batch = alike[: self._sequences_that_fit(max(map(_longest, alike)))]
+        self.abort(completion.ticket for completion in batch)
+
+        def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
+            rows = [row for row, completion in enumerate(batch) if not completion.finish]
+            if rows:
+                extend([batch[row] for row in rows], logits[rows])
+            chosen = torch.tensor([[completion.token_ids[-1]] for completion in batch], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+
+        def finished(input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+            return torch.tensor([completion.finish is not None for completion in batch], device=input_ids.device)
+
+        ids = torch.tensor([c.request.prompt_ids + c.request.response_ids for c in batch], device=self.device)
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=max(c.request.sampling.max_tokens for c in batch)
+        )
+        self.model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([finished]),
+        )
+        return batch

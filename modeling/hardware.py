@@ -1,0 +1,52 @@
+"""Chooses the device, precision and threads for this machine."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from ..core.errors import InputError
+from ..core.resources import Resources
+
+# Below this, a CPU spends its time on Python and on casts, and bf16 gains nothing.
+BF16_FROM_PARAMETERS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype  # of the arithmetic; trained weights are always float32
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def __str__(self) -> str:
+        return f"{self.device.type}, {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"
+
+
+def cpu_has_fast_bf16() -> bool:
+    """Without these instructions bf16 is emulated, and a matmul takes up to 100 times as long as in fp32."""
+    capabilities = torch.cpu.get_capabilities()
+    native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    return bool(native) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def choose_device(resources: Resources) -> torch.device:
+    if resources.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("`resources.device` is `cuda`, but torch finds no GPU.", fix="Set it to `auto` or `cpu`.")
+    if resources.device == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def choose_hardware(resources: Resources, parameters: int) -> Hardware:
+    device = choose_device(resources)
+    if resources.threads:
+        torch.set_num_threads(resources.threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = cpu_has_fast_bf16() and parameters >= BF16_FROM_PARAMETERS
+    bf16 = resources.precision == "bf16" or (resources.precision == "auto" and fast)
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32)

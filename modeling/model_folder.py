@@ -1,0 +1,87 @@
+"""Reading and writing plain Hugging Face model folders."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.utils import logging
+
+from ..core.errors import InputError
+from .prompter import Prompter
+
+
+def count_parameters(folder: Path) -> int:
+    total = 0
+    for file in folder.glob("*.safetensors"):
+        try:
+            with safe_open(file, "pt") as weights:
+                names = weights.keys()
+                total += sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
+        except SafetensorError as error:
+            raise InputError(
+                f"The weights are damaged: {error}", place=str(file), fix="Fetch or save them again."
+            ) from None
+    return total
+
+
+def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+    """Dropout is off, and the folder's generation defaults are ignored. Loads no pickle and no remote code."""
+    logging.disable_progress_bar()
+    fix = "Use a causal language model that `transformers` opens, saved as safetensors."
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            generation_config=GenerationConfig(),
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"The model does not load: {str(error).splitlines()[0]}", place=str(folder), fix=fix) from None
+    if missing := sorted(loading["missing_keys"]):  # `transformers` would fill them with noise and carry on
+        raise InputError(
+            f"The weights lack {len(missing)} tensors, such as `{missing[0]}`.", place=str(folder), fix=fix
+        )
+    return model.eval()
+
+
+def save_model(weights: Mapping[str, torch.Tensor], like: Path, prompter: Prompter, folder: Path) -> None:
+    """Write `weights` as a model with the architecture of the one in `like`. A tied tensor need appear only once."""
+    logging.disable_progress_bar()
+    with torch.device("meta"):
+        shell = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(like), dtype=torch.float32)
+    names_of: dict[int, list[str]] = {}
+    for name, tensor in shell.state_dict(keep_vars=True).items():
+        names_of.setdefault(id(tensor), []).append(name)
+    for names in names_of.values():
+        value = next(weights[name] for name in names if name in weights)
+        tied = torch.nn.Parameter(value, requires_grad=False)
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            module = shell.get_submodule(owner)
+            setattr(module, attribute, tied if attribute in module._parameters else value)
+    shell.generation_config = GenerationConfig(eos_token_id=list(prompter.stop_ids), pad_token_id=prompter.stop_ids[0])
+    shell.save_pretrained(folder)
+    prompter.format.save(folder)
+    copy_tokenizer(like, folder)
+
+
+def copy_tokenizer(source: Path, folder: Path) -> None:
+    """Copied, as saving a loaded tokenizer records how it was loaded and so changes the model's digest."""
+    patterns = (
+        "tokenizer*",
+        "*.jinja",
+        "chat_template*",
+        "vocab*",
+        "merges*",
+        "*_tokens*.json",
+        "*.model",
+        "*.tiktoken",
+    )
+    for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
+        (folder / file.name).write_bytes(file.read_bytes())

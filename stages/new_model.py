@@ -1,0 +1,36 @@
+"""A model with random weights, to train from scratch."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from .base import Inputs, Metrics, Stage, StageConfig
+from .context import Context
+
+
+class NewModelConfig(StageConfig):
+    """A randomly initialised model with a byte-level tokenizer."""
+
+    architecture: str = Field("llama", description="A `model_type` of `transformers`.")
+    layers: int = Field(2, ge=1, description="Transformer layers.")
+    width: int = Field(96, ge=2, description="Hidden size.")
+    heads: int = Field(4, ge=1, description="Attention heads.")
+    window: int = Field(256, ge=8, description="Longest sequence, in tokens.")
+    classifier: bool = Field(False, description="Make a sequence classifier, the shape of a reward model.")
+    config: dict[str, Any] = Field({}, description="Further arguments of the architecture's config class.")
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of twice the heads ({self.heads}).")
+        return self
+
+
+def run(config: NewModelConfig, inputs: Inputs, context: Context) -> Metrics:
+    from ..modeling.scratch import save_new_model
+
+    shape = config.model_dump(include={"architecture", "layers", "width", "heads", "window", "classifier", "seed"})
+    return {"parameters": save_new_model(context.out, **shape, overrides=config.config)}
+
+
+STAGE = Stage(NewModelConfig, run, makes="model", holds="model")

@@ -1,0 +1,161 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from longthink.core import Reporter, Resources, Sampling, StageError
+from longthink.modeling.engines.base import LoopStop, Request, generate
+from longthink.modeling.engines.local import open_engine
+from longthink.modeling.engines.sampler import sample, uniforms
+from support.models import SHAPES, save_tiny_model
+
+PROMPTS = [(5, 6, 7), (5, 6, 7), (9,), tuple(range(20, 60)), (8, 8, 3, 1, 2)]
+NEEDS_GENERATE = {"minimax", "mistral", "granite"}
+
+
+def engine_for(folder, report=None, **resources):
+    return open_engine(folder, Resources(device="cpu", precision="fp32", **resources), report or Reporter())
+
+
+def own_logprobs(model, completion, temperature):
+    prompt, tokens = completion.request.prompt_ids, completion.token_ids
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *tokens]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+
+
+@pytest.mark.parametrize("architecture", SHAPES)
+def test_greedy_output_equals_generate_while_sequences_leave_and_join(tmp_path, architecture):
+    folder, report = save_tiny_model(tmp_path, architecture=architecture), Reporter()
+    lengths = [3, 12, 7, 9, 14]
+    requests = [Request(p, Sampling(temperature=0, max_tokens=n), 0, ()) for p, n in zip(PROMPTS, lengths, strict=True)]
+
+    completions = generate(engine_for(folder, report, max_sequences=3), requests)
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for prompt, length, completion in zip(PROMPTS, lengths, completions, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=length, do_sample=False, eos_token_id=None)
+        assert completion.token_ids == expected[0, len(prompt) :].tolist()
+        assert completion.finish == "length"
+    assert any("runs on `generate`" in event["message"] for event in report.events) == (architecture in NEEDS_GENERATE)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "width"), [("llama", 32), ("llama", 400), ("gpt2", 32), ("qwen3_moe", 32), ("minimax", 32)]
+)
+def test_logprobs_follow_the_temperature_and_new_weights(tmp_path, architecture, width):
+    engine = engine_for(save_tiny_model(tmp_path / "old", 0, architecture, width))
+    requests = [
+        Request(prompt, Sampling(temperature=0.6, max_tokens=6), seed, ()) for seed, prompt in enumerate(PROMPTS)
+    ]
+    generate(engine, requests)  # a prompt seen under the old weights must not be served from them
+
+    new = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path / "new", 1, architecture, width))
+    engine.load_weights(new.named_parameters())
+
+    for completion in generate(engine, requests):
+        torch.testing.assert_close(
+            torch.tensor(completion.logprobs), own_logprobs(new, completion, 0.6), atol=2e-4, rtol=0
+        )
+
+
+def test_a_sample_depends_on_its_seed_alone(tmp_path):
+    folder = save_tiny_model(tmp_path)
+    requests = [Request((5, 6), Sampling(max_tokens=10), seed, ()) for seed in range(6)]
+
+    together = [c.token_ids for c in generate(engine_for(folder), requests)]
+    one_by_one = [c.token_ids for c in generate(engine_for(folder, kv_cache_gb=1e-9), requests)]
+    second_half = replace(requests[0], response_ids=tuple(together[0][:4]), sampling=Sampling(max_tokens=6))
+
+    assert together == one_by_one
+    assert len(set(map(tuple, together))) == 6
+    assert generate(engine_for(folder), [second_half])[0].token_ids == together[0][4:]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_an_odd_generation_config_changes_no_sample(tmp_path, architecture):
+    folder = save_tiny_model(tmp_path, architecture=architecture)
+    requests = [Request((5, 6), Sampling(max_tokens=20), seed, ()) for seed in range(3)]
+    before = [c.token_ids for c in generate(engine_for(folder), requests)]
+    odd = {
+        "repetition_penalty": 9.0,
+        "do_sample": True,
+        "top_k": 2,
+        "eos_token_id": before[0][:5],
+        "suppress_tokens": before[1],
+    }
+    (folder / "generation_config.json").write_text(json.dumps(odd))
+
+    assert [c.token_ids for c in generate(engine_for(folder), requests)] == before
+
+
+def test_a_stop_token_ends_the_response_and_is_part_of_it(tmp_path):
+    engine = engine_for(save_tiny_model(tmp_path))
+    request = Request((5, 6), Sampling(max_tokens=10), 3, ())
+    free = generate(engine, [request])[0].token_ids
+
+    stopped = generate(engine, [replace(request, stop_ids=(free[4],))])[0]
+
+    assert (stopped.token_ids, stopped.finish) == (free[: free.index(free[4]) + 1], "stop")
+
+
+def test_a_confident_run_stops_early_and_counts_earlier_segments(tmp_path):
+    engine = engine_for(save_tiny_model(tmp_path))
+    request = Request(
+        (5, 6), Sampling(max_tokens=30, temperature=1e-4), 0, (), loop_stop=LoopStop(8, 0.99, run_so_far=3)
+    )
+
+    completion = generate(engine, [request])[0]
+
+    assert (len(completion.token_ids), completion.finish) == (5, "repetition")
+
+
+def test_an_aborted_request_leaves_the_others_unchanged(tmp_path):
+    engine = engine_for(save_tiny_model(tmp_path))
+    requests = [Request(prompt, Sampling(max_tokens=8), 1, ()) for prompt in PROMPTS[1:4]]
+    expected = [c.token_ids for c in generate(engine, requests)]
+
+    tickets = engine.submit(requests)
+    engine.poll()
+    engine.abort(tickets[:1])
+    finished = [completion for _ in range(10) for completion in engine.poll()]
+
+    assert {c.ticket: c.token_ids for c in finished} == {tickets[1]: expected[1], tickets[2]: expected[2]}
+
+
+def test_weights_that_are_not_finite_give_a_message(tmp_path):
+    engine = engine_for(save_tiny_model(tmp_path))
+    engine.load_weights([("model.norm.weight", torch.full((32,), torch.nan))])
+    with pytest.raises(StageError, match="not finite"):
+        generate(engine, [Request((5,), Sampling(max_tokens=2), 0, ())])
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"top_p": 0.7}, [TopPLogitsWarper(0.7)]),
+        ({"top_p": 0.99}, [TopPLogitsWarper(0.99)]),
+        ({"min_p": 0.05}, [MinPLogitsWarper(0.05)]),
+        (
+            {"top_k": 20, "top_p": 0.9, "min_p": 0.1},
+            [TopKLogitsWarper(20), TopPLogitsWarper(0.9), MinPLogitsWarper(0.1)],
+        ),
+    ],
+)
+def test_sampled_tokens_follow_the_distribution_that_transformers_defines(settings, warpers):
+    draws, logits = 12_000, torch.randn(1, 600, generator=torch.Generator().manual_seed(0))
+    filtered = logits / 1.2
+    for warper in warpers:
+        filtered = warper(None, filtered)
+    expected = filtered.double().softmax(-1)[0] * draws
+
+    numbers = uniforms([index // 100 for index in range(draws)], [index % 100 for index in range(draws)])
+    tokens, _ = sample(logits.expand(draws, -1), Sampling(temperature=1.2, **settings), numbers)
+
+    counts = tokens.bincount(minlength=600)
+    assert counts[expected == 0].sum() == 0
+    assert chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
