@@ -1,0 +1,1 @@
+"""Training back ends: plain torch, and DeepSpeed ZeRO."""

@@ -1,0 +1,13 @@
+"""Low-rank adapters, in place of training every weight."""
+
+from pydantic import Field
+
+from ..core.settings import Settings
+
+
+class LoraSettings(Settings):
+    rank: int = Field(16, ge=1, description="Rank of each adapter.")
+    alpha: float = Field(32, gt=0, description="The update is scaled by `alpha / rank`.")
+    modules: list[str] | None = Field(
+        None, min_length=1, description="Layers to adapt, such as `q_proj`; all linear ones by default."
+    )

@@ -1,0 +1,119 @@
+"""The policy and the critic as they are trained: sequences in, one value per response token out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..core.resources import Resources
+from .backends.world import zero_stage
+from .hardware import Hardware
+from .matmul import train_through_onednn
+from .packing import Ids, Packed, enable_packing, hidden_states
+from .token_head import TokenHead
+
+Example = tuple[Ids, Ids]  # prompt and response
+
+
+class _Network(nn.Module):
+    FILLER: Example = ((0,), (0, 0))  # for a rank that has run out of examples but must still take the pass
+
+    def __init__(self, model: Any, hardware: Hardware, resources: Resources) -> None:
+        super().__init__()
+        self.model, self.hardware = model, hardware
+        self.packs = enable_packing(model)
+        if hardware.dtype == torch.float32 and not zero_stage(resources):
+            train_through_onednn(model)
+        if resources.activation_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            for module in model.modules():
+                if isinstance(module, GradientCheckpointingLayer):
+                    module.training = True  # a layer recomputes only in this mode; its children keep dropout off
+
+    def train(self, mode: bool = True) -> Any:
+        """Does nothing, since dropout would make the old and the new log-probabilities differ."""
+        return self
+
+    def states(self, examples: Sequence[Example]) -> Tensor:
+        """[response tokens, width]: the last layer's state just before each response token."""
+        if not self.packs:
+            inputs, before_response = self.padded(examples)
+            return self.model.base_model(**inputs).last_hidden_state[before_response]
+        packed = Packed([(prompt, response[:-1]) for prompt, response in examples], self.hardware.device)
+        wanted = torch.cat(
+            [places[len(prompt) - 1 :] for places, (prompt, _) in zip(packed.places, examples, strict=True)]
+        )
+        states = hidden_states(self.model, packed.ids, packed.positions, packed.attend)
+        return states.squeeze(0).index_select(0, wanted.to(states.device))
+
+    def padded(self, examples: Sequence[Example]) -> tuple[dict[str, Any], Tensor]:
+        """Masks come from lengths, as the pad token may be the EOS."""
+        device = self.hardware.device
+        rows = [torch.tensor(prompt + response[:-1], device=device) for prompt, response in examples]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        columns = torch.arange(ids.shape[1], device=device)
+        real = columns < torch.tensor([[len(row)] for row in rows], device=device)
+        before_response = real & (columns >= torch.tensor([[len(prompt) - 1] for prompt, _ in examples], device=device))
+        return {"input_ids": ids, "attention_mask": real.long(), "use_cache": False}, before_response
+
+
+class PolicyNetwork(_Network):
+    def __init__(self, model: Any, hardware: Hardware, resources: Resources, fp32_head: bool = False) -> None:
+        super().__init__(model, hardware, resources)
+        output = model.get_output_embeddings()
+        if self.packs:
+            self.head = TokenHead(output.weight, torch.float32 if fp32_head else hardware.dtype)
+        elif fp32_head:
+            output.forward = _without_autocast(output.forward, hardware)
+
+    def forward(
+        self, examples: Sequence[Example], temperature: float = 1.0, project: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Each response token's log-probability, and the entropy of the distribution that it came from.
+
+        With `project`, a [width, k] matrix, the one output is instead the hidden states times that matrix.
+        """
+        if project is not None:
+            with self.hardware.autocast():
+                states = self.states(examples)
+            return (states.float() @ project.to(states.device),)
+        targets = torch.tensor([token for _, response in examples for token in response], device=self.hardware.device)
+        if self.packs:
+            with self.hardware.autocast():
+                states = self.states(examples)
+            return self.head(states, targets, temperature)
+        inputs, before_response = self.padded(examples)
+        with self.hardware.autocast():
+            logits = self.model(**inputs).logits[before_response]
+        every = (logits.float() / temperature).log_softmax(-1)
+        return every.gather(1, targets[:, None])[:, 0], -(every.exp() * every).sum(-1)
+
+
+def _without_autocast(forward: Any, hardware: Hardware) -> Any:
+    def in_float32(states: Tensor) -> Tensor:
+        with torch.autocast(hardware.device.type, enabled=False):
+            return forward(states.float())
+
+    return in_float32
+
+
+class ValueNetwork(_Network):
+    """Several value heads on one backbone. They start apart, or their spread would be zero."""
+
+    def __init__(self, model: Any, hardware: Hardware, resources: Resources, heads: int, seed: int) -> None:
+        super().__init__(model, hardware, resources)
+        width = model.get_output_embeddings().weight.shape[1]
+        model.set_output_embeddings(nn.Identity())
+        self.heads = nn.Linear(width, heads, device=hardware.device)
+        with torch.no_grad():
+            noise = torch.randn(heads, width, generator=torch.Generator().manual_seed(seed))
+            self.heads.weight.copy_(0.1 * noise / width**0.5)
+            self.heads.bias.zero_()
+
+    def forward(self, examples: Sequence[Example]) -> tuple[Tensor]:
+        """[response tokens, heads], each read before its token."""
+        with self.hardware.autocast():
+            states = self.states(examples)
+        return (self.heads(states.float()),)

@@ -1,0 +1,21 @@
+"""Mid-training: next-token loss on all of a plain text, with no prompt format."""
+
+from pydantic import Field
+
+from ..core.settings import ProblemsRef
+from .base import Inputs, Metrics, Stage
+from .context import Context
+from .sft import SupervisedConfig, train
+
+
+class MidTrainConfig(SupervisedConfig):
+    """Go on pre-training a model on text."""
+
+    texts: ProblemsRef = Field(description="Documents. A problem counts as its question, solution and answer in a row.")
+
+
+def run(config: MidTrainConfig, inputs: Inputs, context: Context) -> Metrics:
+    return train(config, config.texts, inputs, context, plain_text=True)
+
+
+STAGE = Stage(MidTrainConfig, run, makes="model", holds="training")

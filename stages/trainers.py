@@ -1,0 +1,27 @@
+"""What the training stages share."""
+
+from typing import TYPE_CHECKING
+
+from ..training.settings import TrainingSettings
+from .base import Inputs, StageConfig
+from .context import Context
+
+if TYPE_CHECKING:
+    from ..training.policy import Session
+
+
+def without_length(
+    config: StageConfig, settings: TrainingSettings, steps: int, *, uses_horizon: bool
+) -> tuple[StageConfig, int]:
+    """For `growth`. A schedule that ends at `steps` makes every step depend on it, so there it stays in the key."""
+    tied = (uses_horizon or settings.optimizer.schedule != "constant") and settings.optimizer.horizon is None
+    return config.model_copy(update={"steps": steps if tied else 0}), steps
+
+
+def open_session(settings: TrainingSettings, inputs: Inputs, context: Context) -> "Session":
+    from ..modeling.backends.world import join_world
+    from ..training.policy import Session
+
+    world = join_world(context.resources)
+    earlier = context.earlier.path if context.earlier else None
+    return Session(inputs[settings.model], context.work, context.out, context.resources, world, context.report, earlier)
