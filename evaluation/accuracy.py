@@ -7,6 +7,11 @@ from typing import Any
 from .samples import Sample, by_problem, estimate, judged
 from .statistics import mean, pass_at_k
 
+HEADLINE = (
+    *("accuracy", "interval", "truncated", "accuracy_when_finished", "partial_credit", "mean_tokens"),
+    *("problems", "samples", "unjudged", "skipped"),
+)
+
 
 def headline(samples: Sequence[Sample]) -> dict[str, Any]:
     """A truncated response counts as its verdict has it. One that could not be judged is counted, and not scored."""

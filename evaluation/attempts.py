@@ -4,8 +4,8 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
 
 from ..core.generation import Chat, Reply
 from ..core.problem import Problem, Verdict
@@ -40,40 +40,42 @@ def grade(
 ) -> list[Sample]:
     """`replies` are in the order of `requests`."""
     count = len(replies) // len(problems)
-    asked = [index for index, reply in enumerate(replies) if reply.finish != "skipped"]
-    found = grader.grade([problems[index // count] for index in asked], [replies[index].text for index in asked])
-    verdicts = dict(zip(asked, found, strict=True))
-    skipped = Verdict.unjudged("the prompt is too long for the model")
-
+    outcomes = iter(grade_each([problem for problem in problems for _ in range(count)], replies, grader))
     samples: list[Sample] = []
     copies: Counter[str] = Counter()
-    for position, problem in enumerate(problems):
+    for problem in problems:
         fingerprint = _fingerprint(problem)
         copies[fingerprint] += 1
-        group = []
-        for index in range(count):
-            reply, verdict = replies[position * count + index], verdicts.get(position * count + index, skipped)
-            group.append(
-                Sample(
-                    problem=f"{fingerprint}-{copies[fingerprint]}",
-                    problem_id=problem.id,
-                    # Copies of a question get the same responses, so they are never independent.
-                    cluster=fingerprint if cluster_by is None else str(problem.metadata[cluster_by]),
-                    question=problem.question,
-                    gold=problem.answer,
-                    sample=index,
-                    response=reply.text,
-                    finish=reply.finish,
-                    tokens=reply.tokens,
-                    mean_logprob=reply.mean_logprob,
-                    correct=verdict.correct,
-                    score=verdict.score,
-                    answer=verdict.answer,
-                    reason=verdict.reason,
-                )
-            )
+        about: dict[str, Any] = {
+            "problem": f"{fingerprint}-{copies[fingerprint]}",
+            "problem_id": problem.id,
+            # Copies of a question get the same responses, so they are never independent.
+            "cluster": fingerprint if cluster_by is None else str(problem.metadata[cluster_by]),
+            "question": problem.question,
+            "gold": problem.answer,
+        }
+        group = [Sample(sample=index, **about, **next(outcomes)) for index in range(count)]
         samples += group if problem.verifier in NO_SHORT_ANSWER else _with_votes(group, problem, grader)
     return samples
+
+
+def grade_each(problems: Sequence[Problem], replies: Sequence[Reply], grader: "Grader") -> list[dict[str, Any]]:
+    """For parallel lists: the fields of a sample that come from its reply and its verdict."""
+    asked = [index for index, reply in enumerate(replies) if reply.finish != "skipped"]
+    verdicts = [Verdict.unjudged("the prompt is too long for the model")] * len(replies)
+    found = grader.grade([problems[index] for index in asked], [replies[index].text for index in asked])
+    for index, verdict in zip(asked, found, strict=True):
+        verdicts[index] = verdict
+    return [
+        {
+            "response": reply.text,
+            "finish": reply.finish,
+            "tokens": reply.tokens,
+            "mean_logprob": reply.mean_logprob,
+            **asdict(verdict),
+        }
+        for reply, verdict in zip(replies, verdicts, strict=True)
+    ]
 
 
 def _with_votes(group: Sequence[Sample], problem: Problem, grader: "Grader") -> list[Sample]:

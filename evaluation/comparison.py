@@ -1,11 +1,13 @@
 """Is B better than A? A paired answer, problem by problem."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..core.errors import InputError
+from .length import band
 from .results import Result
 from .samples import Sample, by_problem, judged, share_right
 from .statistics import mean, paired_difference
@@ -37,6 +39,7 @@ class Comparison:
     verdict: Literal["better", "worse", "noise"]  # of B
     gained: list[Flip]  # largest change first
     lost: list[Flip]
+    by_length: list[dict[str, Any]]  # the same comparison in bands of context length, as for YaRN on and off
     protocol_differences: dict[str, tuple[Any, Any]]
     warnings: list[str]
 
@@ -82,6 +85,7 @@ def compare(a: Result, b: Result) -> Comparison:
         verdict="noise" if not difference.significant else "better" if difference.mean > 0 else "worse",
         gained=[flip for flip in flips if flip.b > flip.a],
         lost=[flip for flip in flips if flip.b < flip.a],
+        by_length=_by_length(pairs),
         protocol_differences=differences,
         warnings=warnings,
     )
@@ -100,6 +104,21 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def _by_length(pairs: list[tuple[list[Sample], list[Sample]]]) -> list[dict[str, Any]]:
+    # A problem's band comes from both models' samples, so that each band compares the same problems.
+    bands: dict[tuple[int, int], list[tuple[float, float, str]]] = defaultdict(list)
+    for x, y in pairs:
+        length = mean([mean([sample.context_tokens for sample in group]) for group in (x, y)])
+        bands[band(length)].append((share_right(x), share_right(y), x[0].cluster))
+    rows = []
+    for limits, members in sorted(bands.items()):
+        a, b, clusters = zip(*members, strict=True)
+        difference = paired_difference([y - x for x, y, _ in members], clusters, draws=20_000)
+        row = {"tokens": limits, "problems": len(members), "a": mean(a), "b": mean(b)}
+        rows.append({**row, "difference": difference.mean, "interval": difference.interval})
+    return rows
 
 
 def _judged_problems(result: Result) -> dict[str, list[Sample]]:

@@ -36,18 +36,18 @@ def samples_file(folder: Path, model: int, benchmark: int) -> Path:
     return folder / "samples" / f"model-{model}.benchmark-{benchmark}.parquet"
 
 
-def write_samples(samples: Sequence[Sample], file: Path) -> None:
+def write_samples(samples: Sequence[Sample], file: Path, **more_columns: Sequence[Any]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    types = dict.fromkeys(("sample", "tokens", "vote"), pa.int64())
+    types = dict.fromkeys(("sample", "tokens", "vote", "prompt_tokens"), pa.int64())
     types |= {"mean_logprob": pa.float64(), "score": pa.float64(), "correct": pa.bool_()}
     columns = {
         field.name: pa.array([getattr(sample, field.name) for sample in samples], types.get(field.name, pa.string()))
         for field in fields(Sample)
     }
     file.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(pa.table(columns), file, compression="zstd")
+    pq.write_table(pa.table({**more_columns, **columns}), file, compression="zstd")
 
 
 def write_summary(folder: Path, results: Sequence[dict[str, Any]]) -> None:

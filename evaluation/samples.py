@@ -26,6 +26,11 @@ class Sample:
     answer: str | None
     reason: str
     vote: int | None = None  # equal for equivalent answers to one problem; None where there is no answer to vote with
+    prompt_tokens: int | None = None  # None for a server
+
+    @property
+    def context_tokens(self) -> int:
+        return (self.prompt_tokens or 0) + self.tokens
 
     @property
     def truncated(self) -> bool:
@@ -50,8 +55,11 @@ def share_right(group: Sequence[Sample]) -> float:
 def estimate(
     groups: Sequence[Sequence[Sample]], score: Callable[[Sequence[Sample]], float] = share_right
 ) -> dict[str, Any]:
-    """The mean over problems of `score`, with its 95% interval. Both are None where there is no problem."""
+    return summarise(groups, [score(group) for group in groups])
+
+
+def summarise(groups: Sequence[Sequence[Sample]], scores: Sequence[float], name: str = "accuracy") -> dict[str, Any]:
+    """The mean of the problems' scores, with its 95% interval. Both are None where there is no problem."""
     if not groups:
-        return {"accuracy": None, "interval": None}
-    scores = [score(group) for group in groups]
-    return {"accuracy": mean(scores), "interval": list(interval(scores, [group[0].cluster for group in groups]))}
+        return {name: None, "interval": None}
+    return {name: mean(scores), "interval": list(interval(scores, [group[0].cluster for group in groups]))}

@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, field_validator
 
 from ..core.errors import InputError, StageError, Stopped
 from ..core.generation import Chat, Reply, Sampling
+from ..core.plugins import Plugin
 from ..core.problem import Problem
 from ..core.prompt_format import PromptFormat
-from ..core.settings import ProblemsRef, Ref, TextModelRef
+from ..core.settings import ProblemsRef, Ref, Settings, TextModelRef, Unkeyed
 from ..evaluation import attempts
 from ..evaluation.samples import Sample, judged
 from ..verifiers import VerifierSettings
@@ -19,6 +21,7 @@ from .base import Inputs, Metrics, StageConfig
 from .context import Context
 
 if TYPE_CHECKING:
+    from ..modeling.prompter import Prompter
     from ..verifiers import Grader
 
 
@@ -48,6 +51,7 @@ class Bench(ExitStack):
         self.config, self.inputs, self.context = config, inputs, context
         self.problems = {name: self._read(name) for name in config.benchmarks}
         self._graders: dict[tuple[str, str], Grader] = {}
+        self._prompter: tuple[str, Prompter] | None = None
         if config.temperature == 0 and config.samples > 1:
             context.report.warn(f"At temperature 0 all {config.samples} samples of a problem are the same.")
 
@@ -73,10 +77,25 @@ class Bench(ExitStack):
 
         graded = {}
         for benchmark, problems in self.problems.items():
-            graded[benchmark] = attempts.grade(problems, replies[benchmark], grader, config.cluster_by)
-            if any(problem.verifier for problem in problems):
-                self._account_for_unjudged(graded[benchmark], f"`{model}` on `{benchmark}`")
+            samples = attempts.grade(problems, replies[benchmark], grader, config.cluster_by)
+            lengths = [self._prompt_tokens(model, problem) for problem in problems]
+            graded[benchmark] = [
+                replace(sample, prompt_tokens=lengths[index // config.samples]) for index, sample in enumerate(samples)
+            ]
+            checkable = [s for index, s in enumerate(samples) if problems[index // config.samples].verifier]
+            self._account_for_unjudged(samples, checkable, f"`{model}` on `{benchmark}`")
         return graded
+
+    def prompter(self, model: str) -> "Prompter | None":
+        """None for a server, whose tokenizer is unknown."""
+        artifact = self.inputs[model]
+        if artifact.server:
+            return None
+        if self._prompter is None or self._prompter[0] != model:
+            from ..modeling.prompter import Prompter
+
+            self._prompter = (model, Prompter(artifact.path, artifact.prompt_format()))
+        return self._prompter[1]
 
     def ask(self, model: str, chats: Sequence[Chat], sampling: Sampling, note: str) -> list[Reply]:
         report, done = self.context.report, 0
@@ -109,17 +128,14 @@ class Bench(ExitStack):
                 "cluster_by": config.cluster_by,
                 "verifier": {
                     "used": verifiers,
-                    "settings": self._portable(config.verifier),
+                    "settings": self.portable(config.verifier),
                     "versions": config.verifier.fingerprint(),
                 },
             },
         }
 
-    def _portable(self, value: Any) -> Any:
+    def portable(self, value: Any) -> Any:
         """Settings with digests in place of names and paths, which an artifact may not hold."""
-        from ..core.plugins import Plugin
-        from ..core.settings import Settings, Unkeyed
-
         if isinstance(value, Ref):
             return self.inputs[value].digest
         if isinstance(value, Plugin):
@@ -127,10 +143,15 @@ class Bench(ExitStack):
         if isinstance(value, Settings):
             fields = type(value).model_fields.items()
             keyed = [name for name, field in fields if not any(isinstance(mark, Unkeyed) for mark in field.metadata)]
-            return {name: self._portable(getattr(value, name)) for name in keyed}
+            return {name: self.portable(getattr(value, name)) for name in keyed}
         if isinstance(value, Mapping):
-            return {name: self._portable(item) for name, item in value.items()}
-        return [self._portable(item) for item in value] if isinstance(value, list | tuple) else value
+            return {name: self.portable(item) for name, item in value.items()}
+        return [self.portable(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _prompt_tokens(self, model: str, problem: Problem) -> int | None:
+        prompter = self.prompter(model)
+        prompt = prompter and prompter.prompt(prompter.format.messages(problem), self.config.max_tokens)
+        return len(prompt.ids) if prompt else None
 
     def _read(self, name: str) -> list[Problem]:
         from ..data_pipeline import read_problems
@@ -146,8 +167,10 @@ class Bench(ExitStack):
             )
         return problems
 
-    def _account_for_unjudged(self, samples: Sequence[Sample], subject: str) -> None:
-        reasons = Counter(sample.reason for sample in samples if sample.correct is None)
+    def _account_for_unjudged(self, samples: Sequence[Sample], checkable: Sequence[Sample], subject: str) -> None:
+        if all(sample.finish == "skipped" for sample in samples):
+            raise StageError(f"No prompt fits {subject}.", fix="Lower `max_tokens`, or extend the model's context.")
+        reasons = Counter(sample.reason for sample in checkable if sample.correct is None)
         if not reasons:
             return
         message = (

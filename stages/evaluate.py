@@ -1,7 +1,16 @@
 """Measure models on benchmarks, all under one protocol, and store every sample."""
 
-from ..evaluation import accuracy
+from typing import Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from ..core.settings import ModelRef
+from ..evaluation.accuracy import default_ks
+from ..evaluation.diversity import MOST_SAMPLES, Similarities, diversity, word_similarities
+from ..evaluation.length import window_of
+from ..evaluation.measures import flat_metrics, measure
 from ..evaluation.results import samples_file, write_samples, write_summary
+from ..evaluation.samples import Sample
 from .base import Inputs, Metrics, Stage
 from .benchmarking import Bench, BenchmarkConfig, name_metrics
 from .context import Context
@@ -10,20 +19,55 @@ from .context import Context
 class EvaluateConfig(BenchmarkConfig):
     """Measure models on benchmarks, all under one protocol."""
 
+    k: list[PositiveInt] | None = Field(
+        None, min_length=1, description="The k of pass@k and cons@k; by default the powers of two, and `samples`."
+    )
+    token_budgets: list[PositiveInt] | None = Field(
+        None, min_length=1, description="Tokens per problem for self-consistency; by default the powers of two."
+    )
+    embedder: ModelRef | None = Field(
+        None, description="A sentence-embedding model for diversity; without one, word pairs are compared."
+    )
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if self.k and max(self.k) > self.samples:
+            raise ValueError(f"pass@{max(self.k)} needs that many samples, not {self.samples}. Raise `samples`.")
+        return self
+
 
 def run(config: EvaluateConfig, inputs: Inputs, context: Context) -> Metrics:
-    results, metrics = [], {}
+    ks = sorted(set(config.k or default_ks(config.samples)))
+    budgets = sorted(set(config.token_budgets or ()))
+    results = []
+    for_diversity: list[list[list[Sample]]] = [[] for _ in config.benchmarks]
     with Bench(config, inputs, context) as bench:
         for row, model in enumerate(config.models):
+            window = None if inputs[model].server else window_of(inputs[model].path)
             for column, (benchmark, samples) in enumerate(bench.sample(model).items()):
                 write_samples(samples, samples_file(context.out, row, column))
-                curve = accuracy.pass_curve(samples, accuracy.default_ks(config.samples))
-                headline = accuracy.headline(samples)
-                results.append({**bench.describe(model, benchmark), "measures": {**headline, "pass_at_k": curve}})
-                headline |= {f"pass_at_{point['k']}": point["accuracy"] for point in curve}
-                metrics.setdefault(str(row), {})[str(column)] = headline
+                measures = {**measure(samples, ks, budgets), "window": window}
+                results.append({**bench.describe(model, benchmark), "measures": measures})
+                for_diversity[column].append([sample for sample in samples if sample.sample < MOST_SAMPLES])
+
+    similarities = _similarities(config, context)
+    method = "embeddings" if config.embedder else "word pairs"
+    alike = [diversity(models, similarities) for models in for_diversity]
+    metrics: Metrics = {}
+    for result in results:
+        row, column = result["model"], result["benchmark"]
+        result["measures"]["diversity"] = {"method": method, **alike[column][row]}
+        metrics.setdefault(str(row), {})[str(column)] = flat_metrics(result["measures"])
     write_summary(context.out, results)
     return metrics
+
+
+def _similarities(config: EvaluateConfig, context: Context) -> Similarities:
+    if config.embedder is None:
+        return word_similarities
+    from ..evaluation.embedding import Embedder
+
+    return Embedder(context.model_folder(config.embedder), context.resources.device)
 
 
 STAGE = Stage(EvaluateConfig, run, makes="evaluation", holds="model", name_metrics=name_metrics)

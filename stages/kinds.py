@@ -20,6 +20,7 @@ KINDS = (
     "rl",
     "extend_context",
     "evaluate",
+    "inference_scaling",
 )
 
 

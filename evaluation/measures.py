@@ -1,0 +1,43 @@
+"""Everything that is measured of one model's samples on one benchmark."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import accuracy, voting
+from .calibration import calibration
+from .diversity import distinct_answers
+from .length import by_length
+from .samples import Sample
+from .text import text_measures
+
+
+def measure(samples: Sequence[Sample], ks: Sequence[int], token_budgets: Sequence[int] | None) -> dict[str, Any]:
+    generated = [sample for sample in samples if sample.finish != "skipped"]
+    votes = voting.can_vote(samples)
+    budgets = token_budgets or voting.default_budgets(generated)
+    return {
+        **accuracy.headline(samples),
+        "pass_at_k": accuracy.pass_curve(samples, ks),
+        "cons_at_k": voting.consensus_curve(samples, ks) if votes else [],
+        "self_consistency": voting.budget_curve(samples, budgets) if votes else [],
+        "distinct_answers": distinct_answers(generated) if votes else None,
+        "calibration": calibration(samples),
+        "by_length": by_length(samples),
+        **text_measures(generated),
+    }
+
+
+def flat_metrics(measures: dict[str, Any]) -> dict[str, Any]:
+    """The single numbers among the measures, named so that MLflow takes them. Curves stay in the artifact."""
+    flat = {name: measures[name] for name in accuracy.HEADLINE}
+    for curve in ("pass_at", "cons_at"):
+        flat |= {f"{curve}_{point['k']}": point["accuracy"] for point in measures[f"{curve}_k"]}
+    optional = {
+        **{name: counts["per_response"] for name, counts in measures["behaviours"].items()},
+        "repeated_4grams": measures["repetition"]["repeated_4grams"],
+        "looping": measures["repetition"]["share"],
+        "language_mixing": measures["language_mixing"]["share"],
+        "calibration_gap": (measures["calibration"] or {}).get("gap"),
+        "self_similarity": measures["diversity"]["similarity"],
+    }
+    return flat | {name: value for name, value in optional.items() if value is not None}
