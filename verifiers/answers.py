@@ -2,15 +2,27 @@
 
 from ..core.problem import Problem
 from ..core.prompt_format import PromptFormat
+from .choice import gold_letters
 from .maths.extraction import extract
+from .maths.verifier import gold_fault
+from .puzzles import puzzle_fault
 
 
-def final_answer(response: str, prompt_format: PromptFormat = PromptFormat()) -> str | None:  # noqa: B008 (frozen)
-    """The answer that a response gives after its thinking."""
-    conclusion = prompt_format.split(response)[1]
+def final_answer(response: str, prompt_format: PromptFormat | None = None) -> str | None:
+    """The short answer that a response gives after its thinking."""
+    conclusion = (prompt_format or PromptFormat()).split(response)[1]
     return extract(conclusion) if conclusion else None
 
 
 def usable_answer(problem: Problem) -> str | None:
     """Why the problem's gold answer or spec cannot be checked, or None if it can."""
-    return "no gold answer" if problem.verifier == "math" and not (problem.answer or "").strip() else None
+    match problem.verifier:
+        case "math" | "exact" | "choice" if not (problem.answer or "").strip():
+            return "no gold answer"
+        case "math":
+            return gold_fault(problem)
+        case "choice" if not gold_letters(problem):
+            return "the gold answer is none of the options"
+        case "puzzle":
+            return puzzle_fault(problem)
+    return None

@@ -1,13 +1,17 @@
 """How responses are graded."""
 
 import os
+import re
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from ..core.errors import InputError
 from ..core.plugins import Plugin
-from ..core.settings import ModelRef, Settings, TextModelRef, Unkeyed
+from ..core.settings import ModelRef, Settings, SpecialText, TextModelRef, Unkeyed
+from .language import check_language
 
 # Raise a verifier's version whenever one of its verdicts may change: every stage that grades then runs again.
 VERSIONS = {
@@ -25,6 +29,12 @@ VERSIONS = {
 }
 
 
+class VerifierName(SpecialText):
+    @classmethod
+    def parse(cls, text: str, folder: Path) -> Any:
+        return Plugin.parse(text, folder) if ":" in text else text
+
+
 class CodeSettings(Settings):
     """Limits on a program under test."""
 
@@ -40,7 +50,9 @@ class CodeSettings(Settings):
 class VerifierSettings(Settings):
     """Each problem names its verifier. These settings say how the verifiers behave."""
 
-    use: str | None = Field(None, description="One verifier for every problem, in place of each problem's own.")
+    use: VerifierName | None = Field(
+        None, description="One verifier for every problem, in place of each one's own: a name, or `file.py:function`."
+    )
     strict: bool = Field(
         False, description="Count only an answer in `\\boxed{}`, in `<answer>` tags or after `####`, not one in prose."
     )
@@ -62,16 +74,33 @@ class VerifierSettings(Settings):
     )
     reward_model: ModelRef | None = Field(None, description="The sequence classifier for `reward_model` problems.")
     language: str = Field("en", description="The language that `language` problems ask for, as an ISO 639-1 code.")
+    language_share: float = Field(0.95, ge=0, le=1, description="Share of the words that has to be in that language.")
     pass_score: float = Field(
         0.5, ge=0, le=1, description="Score from which a rubric or a reward model calls a response right."
     )
     plugins: dict[str, Plugin] = Field(
-        {}, description="Your own verifiers by name, each a function `(problem, response) -> Verdict | bool | None`."
+        {},
+        description="Your own verifiers, which problems may then name: a list of `file.py:function`, or a mapping "
+        "from short names to them. Each is called as `function(problem, response)`.",
     )
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _a_list_names_itself(cls, plugins: Any) -> Any:
+        is_list = isinstance(plugins, list) and all(isinstance(plugin, str) for plugin in plugins)
+        return {_short_name(plugin): plugin for plugin in plugins} if is_list else plugins
+
+    @field_validator("language")
+    @classmethod
+    def _language_is_known(cls, language: str) -> str:
+        try:
+            return check_language(language)
+        except InputError as error:
+            raise ValueError(f"{error.message} {error.fix}") from None
 
     @model_validator(mode="after")
     def _names_what_it_needs(self) -> "VerifierSettings":
-        if self.use is not None and self.use not in self.names():
+        if self.use is not None and self.use not in self.names() and not isinstance(self.use, Plugin):
             raise ValueError(f"There is no verifier `{self.use}`. Choose from {', '.join(self.names())}.")
         if self.judge is None and (self.use == "judge" or self.judge_when != "unjudged"):
             raise ValueError("No model is named to judge. Set `judge`.")
@@ -82,9 +111,22 @@ class VerifierSettings(Settings):
     def names(self) -> list[str]:
         return list(dict.fromkeys([*VERSIONS, *self.plugins]))
 
+    def plugin_for(self, name: str) -> Plugin | None:
+        """Only a function that the settings name is run, which also puts its source in the cache key."""
+        if isinstance(self.use, Plugin):
+            return self.use
+        listed = (plugin for plugin in self.plugins.values() if _short_name(plugin) == _short_name(name))
+        return self.plugins.get(name) or next(listed, None)
+
     def worker_count(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return self.workers or min(cores, 16)
 
     def fingerprint(self) -> dict[str, Any]:
         return {"verifiers": VERSIONS, **{name: version(name) for name in ("math-verify", "reasoning-gym")}}
+
+
+def _short_name(function: str) -> str:
+    """`checks:grade`, whether it was written so or as `/some/folder/checks.py:grade`."""
+    module, _, name = function.rpartition(":")
+    return f"{re.split('[./]', module.removesuffix('.py'))[-1]}:{name}"

@@ -10,7 +10,7 @@ from .latex import closing_brace
 from .prose import NUMBER, answer_in_prose, stated_answer
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +([^\s${]+))")
-_TAG = re.compile(r"<answer>((?:(?!<answer>).){0,2000}?)</answer>", re.DOTALL | re.IGNORECASE)
+_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)")
 _HEDGE = re.compile(
     r"\b(?:or|either|alternatively|maybe|perhaps|possibly|otherwise|might|(?:could|may|can) (?:also )?be)\b", re.I
@@ -49,6 +49,18 @@ def extract(conclusion: str, *, strict: bool = False, question: str = "") -> str
     if stated is not None or _BOX.search(conclusion):  # an empty box is a refusal to answer
         return stated or None
     return answer_in_prose(conclusion, question)
+
+
+def marked_answer(conclusion: str) -> str | None:
+    """The marked answer as it is written, for answers that are text. Empty if a box never closes."""
+    tags = [(m.start(), m.end(), m[1].strip()) for m in _TAG.finditer(conclusion) if m[1].strip()]
+    boxes = _boxes(conclusion)
+    if boxes is None:
+        return ""
+    if boxes or tags:
+        return _last_answers(conclusion, boxes or tags)
+    last_line = _HASHES.match(conclusion.rpartition("\n")[2])
+    return last_line[1].strip() if last_line and last_line[0][4] == " " and "#" not in last_line[1] else None
 
 
 def _boxes(text: str) -> list[Span] | None:

@@ -4,10 +4,13 @@ import re
 from collections.abc import Sequence
 
 from ...core.problem import Problem, Verdict
+from ..base import NO_ANSWER, Attempt, Verifier
+from ..workers import Outcome, WorkerPool
 from .compare import MAX_ANSWER_CHARS, NeedsAlgebra, NoAlgebra, same_answer
 from .extraction import extract
 from .latex import normalise, squeezed
-from .workers import WorkerPool
+
+COPIED = "copies the question"
 
 _REMEMBERED_PAIRS = 50_000
 
@@ -17,25 +20,37 @@ def gold_answer(problem: Problem) -> str:
     return (extract(gold, strict=True) or gold) if r"\boxed" in gold or "####" in gold else gold
 
 
-class MathVerifier:
+def gold_fault(problem: Problem) -> str | None:
+    gold = gold_answer(problem)
+    if not re.search(r"\w|[^\x00-\x7f]|[<>=+-]|\\\{", re.sub(r"\\(?:boxed|text)", "", gold)):
+        return "no gold answer"
+    if len(gold) > MAX_ANSWER_CHARS:
+        return "the gold answer is too long"
+    return None
+
+
+class MathVerifier(Verifier):
     def __init__(self, *, strict: bool, seconds: float, workers: int) -> None:
         self._strict = strict
-        self._pool = WorkerPool(workers, seconds)
-        self._remembered: dict[tuple[str, str], bool | str] = {}
+        self._pool = WorkerPool(f"{__package__}.worker_main", workers, seconds)
+        self._remembered: dict[tuple[str, str], Outcome] = {}
 
-    def grade(self, problems: Sequence[Problem], conclusions: Sequence[str]) -> list[Verdict]:
-        answers = [
-            extract(conclusion, strict=self._strict, question=problem.question)
-            for problem, conclusion in zip(problems, conclusions, strict=True)
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        pairs = [
+            (gold_answer(a.problem), extract(a.conclusion, strict=self._strict, question=a.problem.question))
+            for a in attempts
         ]
-        pairs = [(gold_answer(problem), answer) for problem, answer in zip(problems, answers, strict=True)]
-        outcomes = self.compare([(gold, answer) for gold, answer in pairs if answer])
+        outcomes = self._compare([(gold, answer) for gold, answer in pairs if answer])
         return [
-            _verdict(problem, gold, answer, outcomes[gold, answer]) if answer else Verdict.of(False, None, "no answer")
-            for problem, (gold, answer) in zip(problems, pairs, strict=True)
+            _verdict(attempt.problem, gold, answer, outcomes[gold, answer]) if answer else NO_ANSWER
+            for attempt, (gold, answer) in zip(attempts, pairs, strict=True)
         ]
 
-    def compare(self, pairs: Sequence[tuple[str, str]]) -> dict[tuple[str, str], bool | str]:
+    def same_answer(self, a: str, b: str) -> bool:
+        """Both ways round, since a gold answer may accept more than it would be accepted for."""
+        return all(self._compare([pair])[pair] is True for pair in ((a, b), (b, a)))
+
+    def _compare(self, pairs: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Outcome]:
         """For each gold answer and answer: whether they are the same, or why that is not known."""
         outcomes, hard = {}, []
         for pair in dict.fromkeys(pairs):
@@ -44,7 +59,7 @@ class MathVerifier:
                 outcomes[pair] = same_answer(*pair, NoAlgebra()) if known is None else known
             except NeedsAlgebra:
                 hard.append(pair)
-        solved = dict(zip(hard, self._pool.compare(hard), strict=True))
+        solved = dict(zip(hard, self._pool.ask(hard), strict=True))
         if len(self._remembered) > _REMEMBERED_PAIRS:
             self._remembered.clear()
         self._remembered.update(solved)
@@ -54,13 +69,13 @@ class MathVerifier:
         self._pool.close()
 
 
-def _verdict(problem: Problem, gold: str, answer: str, outcome: bool | str) -> Verdict:
+def _verdict(problem: Problem, gold: str, answer: str, outcome: Outcome) -> Verdict:
     if isinstance(outcome, str):
         return Verdict.unjudged(outcome, answer)
     if not outcome:
         return Verdict.of(False, answer[:MAX_ANSWER_CHARS], "different answer")
     if _copies_the_question(problem.question, gold, answer):
-        return Verdict.of(False, answer, "copies the question")
+        return Verdict.of(False, answer, COPIED)
     return Verdict.of(True, answer)
 
 

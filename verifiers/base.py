@@ -1,0 +1,37 @@
+"""What every verifier is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.problem import Problem, Verdict
+
+NO_ANSWER = Verdict.of(False, None, "no answer")
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    problem: Problem
+    response: str
+    reasoning: str
+    conclusion: str  # what follows the thinking
+
+
+class Verifier:
+    """Subclasses define `grade_one`, or `grade` where a batch is cheaper."""
+
+    needs_conclusion = True  # without one, the response is wrong and never gets here
+
+    def prepare(self) -> None:
+        """Raise if this verifier cannot run here."""
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [self.grade_one(attempt) for attempt in attempts]
+
+    def grade_one(self, attempt: Attempt) -> Verdict:
+        raise NotImplementedError
+
+    def same_answer(self, a: str, b: str) -> bool:
+        return a.split() == b.split()
+
+    def close(self) -> None:
+        """End the processes that it started."""

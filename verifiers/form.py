@@ -1,0 +1,36 @@
+"""Does a response think first, inside the tags, and then conclude?"""
+
+from ..core.problem import Verdict
+from ..core.prompt_format import PromptFormat
+from .base import Attempt, Verifier
+
+
+def follows_format(response: str, prompt_format: PromptFormat, *, prefilled: bool = False) -> bool:
+    """`prefilled` says that the prompt held the opening tag, so that `response` may lack it."""
+    return format_fault(response, prompt_format, prefilled=prefilled) is None
+
+
+def format_fault(response: str, prompt_format: PromptFormat, *, prefilled: bool = False) -> str | None:
+    opening, closing = prompt_format.think_open, prompt_format.think_close
+    text = response.lstrip()
+    if not text.startswith(opening) and not prefilled:
+        return "does not open with the thinking"
+    reasoning, closed, conclusion = text.removeprefix(opening).partition(closing)
+    if not closed:
+        return "the thinking never ended"
+    if opening in reasoning or opening in conclusion or closing in conclusion:
+        return "repeats a think tag"
+    if not reasoning.strip():
+        return "empty thinking"
+    return None if conclusion.strip() else "nothing after the thinking"
+
+
+class FormatVerifier(Verifier):
+    needs_conclusion = False
+
+    def __init__(self, prompt_format: PromptFormat) -> None:
+        self._format = prompt_format
+
+    def grade_one(self, attempt: Attempt) -> Verdict:
+        fault = format_fault(attempt.response, self._format)
+        return Verdict.of(fault is None, reason=fault or "")

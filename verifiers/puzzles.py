@@ -1,0 +1,43 @@
+"""Reasoning Gym's puzzles, scored by each task's own function in a worker process."""
+
+from collections.abc import Sequence
+
+from ..core.problem import Problem, Verdict
+from .base import NO_ANSWER, Attempt, Verifier
+from .exact import readings, text_answer
+from .workers import WorkerPool
+
+
+def puzzle_fault(problem: Problem) -> str | None:
+    if not isinstance(problem.spec.get("task"), str):
+        return "no puzzle task"
+    return None if isinstance(problem.spec.get("entry"), dict) else "no puzzle entry"
+
+
+class PuzzleVerifier(Verifier):
+    def __init__(self, *, strict: bool, seconds: float, workers: int) -> None:
+        self._strict = strict
+        self._pool = WorkerPool(f"{__package__}.puzzle_worker", workers, seconds)
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        answers = [text_answer(attempt.conclusion, strict=self._strict) for attempt in attempts]
+        verdicts = [NO_ANSWER] * len(attempts)
+        requests = {}
+        for index, (attempt, answer) in enumerate(zip(attempts, answers, strict=True)):
+            if answer is None:
+                continue
+            spec, found = attempt.problem.spec, readings(answer)
+            if (known := str(spec["entry"].get("answer") or "").strip()) in found:
+                verdicts[index] = Verdict.of(True, known)
+            else:
+                requests[index] = (spec["task"], spec.get("config") or {}, spec["entry"], found)
+        for (index, request), score in zip(requests.items(), self._pool.ask(list(requests.values())), strict=True):
+            answer = request[-1][-1]
+            if isinstance(score, str):
+                verdicts[index] = Verdict.unjudged(score, answer)
+            else:
+                verdicts[index] = Verdict(score == 1, score, answer, "" if score == 1 else "not solved")
+        return verdicts
+
+    def close(self) -> None:
+        self._pool.close()
