@@ -1,0 +1,83 @@
+"""The rule-based cleaning steps, in one pass. Every row is either kept or dropped with its reason."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ..core.problem import Problem
+from ..core.settings import Settings
+from ..verifiers import Grader, usable_answer
+from .checked import checked
+from .contamination import BenchmarkIndex
+from .duplicates import CONFLICT_FLAG, Duplicates
+from .question_forms import Form, form_of
+from .storage import Dropped, count_reasons, with_unique_ids
+from .wording import asked_text, plain, squeezed, tokens
+
+
+class CleanOptions(Settings):
+    duplicates: Literal["near", "exact", "keep"] = Field("near", description="Which duplicates go; `near` is both.")
+    similarity: float = Field(
+        0.7, ge=0.5, le=1, description="Share of word triples that near duplicates have in common."
+    )
+    keep_distinct_traces: bool = Field(False, description="Keep copies of a problem whose worked solutions differ.")
+    overlap: float = Field(0.8, ge=0.3, le=1, description="Share of a test problem that a row must hold to be a leak.")
+    drop: list[Form] = Field([], description="Forms of question to drop. UloRL drops or rewrites all four.")
+    max_answer_length: int | None = Field(None, ge=1, description="Drop a problem whose answer has more characters.")
+
+
+@dataclass
+class Sifted:
+    """What a step made of its rows. `counts` holds whatever else it has to tell."""
+
+    kept: list[Problem] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+    counts: dict[str, Any] = field(default_factory=dict)
+
+    def summary(self) -> dict[str, Any]:
+        return {"kept": len(self.kept), "dropped": count_reasons(self.dropped), **self.counts}
+
+
+def clean_problems(problems: Iterable[Problem], against: Sequence[Sequence[Problem]] = (), **options: Any) -> Sifted:
+    """`against` holds the test sets, and `options` are those of a `clean` stage."""
+    return clean(with_unique_ids(problems), against, checked(CleanOptions, **options))
+
+
+def clean(problems: Iterable[Problem], against: Sequence[Sequence[Problem]], options: CleanOptions) -> Sifted:
+    benchmarks = BenchmarkIndex(against, options.overlap) if against else None
+    kept, dropped = [], []
+    with Grader() as grader:
+
+        def same_answer(a: Problem, b: Problem) -> bool:
+            return grader.same_answer(a.answer or "", b.answer or "", a)
+
+        duplicates = Duplicates(same_answer, keep_distinct_traces=options.keep_distinct_traces)
+        for problem in problems:
+            if fault := _fault(problem, options):
+                dropped.append(Dropped(problem, *fault))
+                continue
+            text = plain(asked_text(problem))
+            text, words = squeezed(text), tokens(text)
+            if benchmarks and (leak := benchmarks.find(text, words)):
+                dropped.append(Dropped(problem, "contaminated", f"holds {leak}"))
+            elif options.duplicates == "keep":
+                kept.append(problem)
+            else:
+                duplicates.add(problem, text, words)
+        dropped += duplicates.drop_exact()
+    if options.duplicates == "near":
+        dropped += duplicates.drop_near(options.similarity)
+    kept += duplicates.kept.values()
+    return Sifted(kept, dropped, {"flagged": sum(CONFLICT_FLAG in problem.metadata for problem in kept)})
+
+
+def _fault(problem: Problem, options: CleanOptions) -> tuple[str, str] | None:
+    if options.drop and (form := form_of(problem)) in options.drop:
+        return str(form), ""
+    if problem.verifier is not None and (why := usable_answer(problem)):
+        return "unusable_answer", why
+    if options.max_answer_length and (length := len(problem.answer or "")) > options.max_answer_length:
+        return "overlong_answer", f"{length:,} characters"
+    return None

@@ -1,0 +1,35 @@
+"""Drop duplicates, unusable answers and overlap with the test sets, keeping each dropped row with its reason."""
+
+from typing import Any
+
+from pydantic import Field
+
+from ..core.settings import ProblemsRef
+from ..data_pipeline import read_problems
+from ..data_pipeline.cleaning import CleanOptions, clean
+from ..verifiers import VerifierSettings
+from .base import Inputs, Metrics, Stage
+from .context import Context
+from .problem_sets import SplitConfig, write_set
+
+
+class CleanConfig(CleanOptions, SplitConfig):
+    """Drop duplicates, unusable answers and overlap with the test sets."""
+
+    problems: ProblemsRef = Field(description="The problems to clean.")
+    decontaminate_against: list[ProblemsRef] = Field([], description="Test sets, none of whose problems may stay.")
+
+    def fingerprint(self) -> dict[str, Any]:
+        return VerifierSettings().fingerprint()  # they decide which answers are usable, and which conflict
+
+
+def run(config: CleanConfig, inputs: Inputs, context: Context) -> Metrics:
+    problems = read_problems(inputs[config.problems].path)
+    result = clean(problems, [read_problems(inputs[name].path) for name in config.decontaminate_against], config)
+    if conflicts := sum(row.reason == "conflicting_answers" for row in result.dropped):
+        context.report.warn(f"{conflicts:,} rows ask the same as another row but answer differently, and were dropped.")
+    fix = "Check that the test sets are not the training set, and see how the file is read with `longthink inspect`."
+    return write_set(result, len(problems), config, context, fix)
+
+
+STAGE = Stage(CleanConfig, run, makes="problems")

@@ -1,0 +1,44 @@
+"""Join several sets of problems, by weight or whole."""
+
+from pydantic import Field, NonNegativeFloat, field_validator
+
+from ..core.settings import ProblemsRef
+from ..data_pipeline import read_problems
+from ..data_pipeline.mixing import mix
+from .base import Inputs, Metrics, Stage
+from .context import Context
+from .problem_sets import SplitConfig, write_set
+
+Parts = dict[ProblemsRef, NonNegativeFloat] | list[ProblemsRef]
+
+
+class MixConfig(SplitConfig):
+    """Join several sets of problems, by weight or whole."""
+
+    problems: Parts = Field(description="Each set with its share of the rows, or a list of sets to take whole.")
+    count: int | None = Field(
+        None, ge=1, description="Rows in the mix. By default, as many as the weights allow without repeating one."
+    )
+
+    @field_validator("problems")
+    @classmethod
+    def _has_something_to_mix(cls, parts: Parts) -> Parts:
+        if not any(parts.values() if isinstance(parts, dict) else parts):
+            raise ValueError("There is nothing to mix. Name a set, with a weight above 0.")
+        if len(set(parts)) < len(parts):
+            raise ValueError("A set is listed twice. Give weights, as in `{a: 2, b: 1}`.")
+        return parts
+
+
+def run(config: MixConfig, inputs: Inputs, context: Context) -> Metrics:
+    sets = [read_problems(inputs[name].path) for name in config.problems]
+    weights = list(config.problems.values()) if isinstance(config.problems, dict) else [len(rows) for rows in sets]
+    result = mix(sets, weights, config.count, config.seed)
+    return write_set(result, sum(map(len, sets)), config, context, fix="Raise `count`.")
+
+
+def name_metrics(config: MixConfig, metrics: Metrics) -> Metrics:
+    return metrics | {"parts": {str(name): metrics["parts"][str(at)] for at, name in enumerate(config.problems)}}
+
+
+STAGE = Stage(MixConfig, run, makes="problems", name_metrics=name_metrics)
