@@ -11,7 +11,8 @@ from pathlib import Path
 
 # Each is a module in this folder with `add_arguments(parser)` and `run(args) -> int`, in the order of `--help`.
 COMMANDS: tuple[str, ...] = (
-    # one line per command
+    "run",
+    "plan",
 )
 
 

@@ -1,0 +1,1 @@
+"""The artifact store, MLflow, child processes and the sandbox. Importing this loads none of them."""

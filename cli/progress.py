@@ -1,0 +1,123 @@
+"""Shows a run's events on stderr: bars in a terminal, and now and then a line in a log."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Self
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
+from rich.table import Column
+
+from ..flows.model_card import headline
+from ..infra.events import Event
+from .output import err, printable
+
+_LINE_SECONDS = 15
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.1f}s" if seconds < 9.95 else f"{seconds:.0f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+@dataclass
+class Pace:
+    """The time left, from the rate since this count began. A resumed stage's earlier steps took no time here."""
+
+    first: Event | None = None
+    last: Event | None = None
+
+    def describe(self, event: Event) -> str:
+        last, self.last = self.last, event
+        same_count = (
+            last and (last["total"], last["unit"]) == (event["total"], event["unit"]) and last["done"] <= event["done"]
+        )
+        first = self.first = self.first if self.first and same_count else event
+        parts = [f"{event['done']:,}/{event['total']:,} {event['unit']}"]
+        if first["done"] < event["done"] < event["total"]:
+            each = (event["time"] - first["time"]) / (event["done"] - first["done"])
+            parts.append(f"{duration(each * (event['total'] - event['done']))} left")
+        return printable(", ".join(filter(None, [*parts, event.get("note")])))
+
+
+@dataclass
+class _Row:
+    task: TaskID
+    pace: Pace = field(default_factory=Pace)
+    printed: float = field(default_factory=time.monotonic)
+
+
+class RunProgress:
+    """`with RunProgress() as progress: run_recipe(..., on_event=progress)`."""
+
+    def __init__(self) -> None:
+        self._is_live = err.is_terminal and not err.is_dumb_terminal
+        self._bars = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            TextColumn("{task.fields[detail]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=err,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._rows: dict[str | None, _Row] = {}
+        self._width = 0
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bars.stop()
+
+    def __call__(self, event: Event) -> None:
+        stage = event["stage"]
+        match event["event"]:
+            case "planned":
+                self._planned(event)
+            case "started":
+                self._remove(None)
+                self._add(stage, stage)
+                if not self._is_live:
+                    self._line(stage, "started")
+            case "progress" if row := self._rows.get(stage):
+                detail = row.pace.describe(event)
+                self._bars.update(row.task, completed=event["done"], total=event["total"], detail=detail)
+                if not self._is_live and time.monotonic() - row.printed > _LINE_SECONDS:
+                    row.printed = time.monotonic()
+                    self._line(stage, detail)
+            case "finished":
+                self._remove(stage)
+                if event["status"] == "ran":
+                    self._line(
+                        stage, f"ran in {duration(event['seconds'])}  {headline(event['metrics'])}".strip(), "green"
+                    )
+                elif event["status"] != "cached":
+                    self._line(stage, event["status"], "red")
+            case "warning":
+                self._line(stage, f"Warning: {event['message']}", "yellow")
+            case "note":
+                self._line(stage, event["message"])
+
+    def _planned(self, event: Event) -> None:
+        due = [name for name, stage in event["stages"].items() if stage["status"] == "run"]
+        self._width = max(map(len, due), default=0)
+        if due:
+            self._line(None, f"{event['recipe']}: {len(due)} of {len(event['stages'])} stages to run")
+            self._add(None, "starting Prefect and MLflow")
+
+    def _add(self, stage: str | None, title: str) -> None:
+        self._rows[stage] = _Row(self._bars.add_task(printable(title).ljust(self._width), total=None, detail=""))
+
+    def _remove(self, stage: str | None) -> None:
+        if row := self._rows.pop(stage, None):
+            self._bars.remove_task(row.task)
+
+    def _line(self, stage: str | None, text: str, style: str | None = None) -> None:
+        err.print(printable(f"{stage:<{self._width}}  {text}" if stage else text), style=style, soft_wrap=True)

@@ -1,0 +1,14 @@
+"""Puts names and paths into Markdown, where they have to stay text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+
+def text(value: object) -> str:
+    """Character references read the same in every dialect, and backslashes do not."""
+    return re.sub(r"[\\`*_\[\]<>|&~#!$]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,61 @@
+"""Points Prefect's client at one server for a while, and keeps its logging off the terminal."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+
+from ..core.errors import InputError
+from ..infra.processes import bypass_proxy_for_loopback
+from ..infra.secrets import redact
+from ..infra.workspace import Workspace, turn_telemetry_off
+from .prefect_server import team_server
+
+
+def import_prefect(workspace: Workspace) -> None:
+    """Prefect reads its settings, and makes its home folder, when it is first imported."""
+    turn_telemetry_off()
+    bypass_proxy_for_loopback()
+    own_home = "prefect" not in sys.modules and not team_server() and "PREFECT_HOME" not in os.environ
+    if own_home:
+        os.environ["PREFECT_HOME"] = str(workspace.folder("prefect"))
+    try:
+        import prefect.main  # noqa: F401
+    finally:
+        if own_home:
+            del os.environ["PREFECT_HOME"]
+
+
+@contextlib.contextmanager
+def connected(url: str) -> Iterator[None]:
+    from prefect import get_client, settings
+    from prefect.context import FlowRunContext
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    inside_flow = FlowRunContext.get() is not None
+    logger, silence = logging.getLogger("prefect"), logging.NullHandler()
+    propagated = logger.propagate
+    with settings.temporary_settings({settings.PREFECT_API_URL: url}):
+        logger.propagate = False
+        logger.addHandler(silence)
+        try:
+            with get_client(sync_client=True) as client:
+                fault = client.api_healthcheck()
+            if fault is not None:
+                raise InputError(
+                    f"Prefect does not answer at {redact(url)}: {redact(str(fault))}",
+                    fix="Start that server, or unset PREFECT_API_URL to let longthink run its own.",
+                )
+            yield
+        finally:
+            if not inside_flow:  # they send in the background, and would hold on to a server that is about to go
+                EventsWorker.drain_all(timeout=10, at_exit=False)
+                APILogWorker.drain_all(timeout=10, at_exit=False)
+            logger.propagate = propagated
+            logger.removeHandler(silence)
+
+
+def prefect_name(name: str) -> str:
+    return "".join("-" if character in "/%&><" else character for character in name)

@@ -1,0 +1,200 @@
+"""Runs a recipe: what is not cached, in order, and side by side where the machine has room."""
+
+import contextvars
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.errors import LongthinkError, StageError, Stopped
+from ..infra.events import Event
+from ..infra.records import Record
+from ..infra.secrets import redact
+from .addresses import Home, open_workspace
+from .making import Maker
+from .planning import Names, Plan, Planner
+from .prefect_client import connected, import_prefect
+from .prefect_server import PrefectServer
+from .recipe import Recipe, load_recipe
+from .recipe_source import Overrides, RecipeLike
+from .session import Listener, NotStarted, Session
+from .tracking import Tracker
+from .workers import Workers
+
+
+@dataclass(frozen=True)
+class StageResult:
+    kind: str
+    status: Literal["ran", "cached"]
+    key: str
+    digest: str
+    path: Path
+    seconds: float  # in this run, so 0 for a cached stage
+    metrics: dict[str, Any]
+    record: Record = field(repr=False)  # its manifest
+
+
+@dataclass(frozen=True)
+class RunResult:
+    recipe: str
+    id: str  # in the workspace, as `status` and `logs` take it
+    run_id: str | None  # MLflow's parent run; None if MLflow never answered
+    registered: str | None  # the final model, as `models:/name/3`
+    seconds: float
+    stages: dict[str, StageResult]
+
+    def to_json(self) -> dict[str, Any]:
+        stages = {name: {**vars(stage), "path": str(stage.path)} for name, stage in self.stages.items()}
+        return {
+            **vars(self),
+            "stages": {name: {**facts, "record": facts["record"].id} for name, facts in stages.items()},
+        }
+
+
+def run_recipe(
+    recipe: RecipeLike | Recipe,
+    *,
+    size: str | None = None,
+    overrides: Overrides = (),
+    only: Names = None,
+    from_stage: Names = None,
+    until: Names = None,
+    home: Home = None,
+    on_event: Listener | None = None,
+) -> RunResult:
+    """`recipe` is a path, a bundled name, a mapping or a loaded recipe. `only` and `from_stage` run even if cached.
+
+    `on_event` gets a dict with `event` and `stage` for every start, step, warning and end, one at a time.
+    A bad recipe raises `InputError` before any stage starts, and a stage that fails raises its own error.
+    """
+    loaded = load_recipe(recipe, size=size, overrides=overrides)
+    planner = Planner(loaded, open_workspace(home), only, from_stage, until)
+    return _Driver(planner, planner.plan(), on_event).run()
+
+
+class _Driver:
+    def __init__(self, planner: Planner, plan: Plan, listener: Listener | None) -> None:
+        self._planner, self._plan, self._recipe, self._workspace = planner, plan, planner.recipe, planner.workspace
+        self._session = Session(self._workspace, self._recipe, planner.selected, listener)
+        self._results: dict[str, StageResult] = {}
+        self._errors: list[LongthinkError] = []
+
+    def run(self) -> RunResult:
+        session, started = self._session, time.monotonic()
+        with session.alive():
+            session.tell({"event": "planned", **self._plan.to_json()})
+            tracker = self._tracker = Tracker(self._recipe, session)
+            try:
+                self._run_stages()
+                register = self._recipe.register
+                if register and register.name and register.model in self._results:
+                    tracker.register(self._results[register.model].record, register.name, register.alias)
+            except BaseException as error:
+                session.end("stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed", error)
+                tracker.close(error)
+                raise
+            session.end("finished", None)
+            tracker.close(None)
+        stages = {name: self._results[name] for name in self._plan.stages}
+        seconds = round(time.monotonic() - started, 3)
+        return RunResult(self._recipe.name, session.run.id, session.run.mlflow_run, tracker.registered, seconds, stages)
+
+    def _run_stages(self) -> None:
+        for name, stage in self._plan.stages.items():
+            if stage.record:
+                self._finished(name, stage.record, ran=False)
+        due = [name for name in self._plan.stages if name not in self._results]
+        if not due:
+            return
+        workers = Workers(self._workspace.runs.root / self._session.run.id / "workers.log")
+        self._maker = Maker(self._planner, self._session, self._tracker, workers)
+        with PrefectServer(self._workspace) as server, closing(workers):
+            workers.warm_up([self._planner.placement(name) for name in due])
+            import_prefect(self._workspace)
+            server.wait(lambda: bool(self._session.stopped_for()))
+            self._off_the_main_thread(lambda: self._run_flow(server.url))
+        if failures := [error for error in self._errors if not isinstance(error, Stopped)] or self._errors:
+            raise failures[0]
+        if len(self._results) < len(self._plan.stages):
+            raise Stopped("Stopped.", fix="Run again to go on.")
+
+    def _run_flow(self, url: str) -> None:
+        from .prefect_flow import run_flow
+
+        with connected(url):
+            try:
+                run_flow(self._session, self._run_stage)
+            except Exception as error:
+                message = redact(f"Prefect failed: {type(error).__name__}: {error}").partition("\n")[0]
+                if len(self._results) < len(self._plan.stages):
+                    self._errors.append(StageError(message, fix="The finished stages are kept. Run again to go on."))
+                else:
+                    self._session.tell({"event": "warning", "message": f"{message} Every stage is stored."})
+
+    def _off_the_main_thread(self, work: Callable[[], None]) -> None:
+        """There Prefect would take over the signals, and end the flow before its stages had saved."""
+        with ThreadPoolExecutor(1, "flow") as pool:
+            future = pool.submit(contextvars.copy_context().run, work)
+            try:
+                while not wait([future], timeout=0.2).done:
+                    self._session.stopped_for()
+            except BaseException:
+                self._session.request_stop()
+                raise
+        future.result()
+
+    def _run_stage(self, name: str, also: Listener) -> str:
+        def listen(event: Event) -> None:
+            also(event)
+            self._session.tell(event, name)
+
+        if name in self._results:
+            return "cached"
+        try:
+            records = {other: result.record for other, result in list(self._results.items())}
+            record, ran = self._maker.make(self._recipe.stages[name], records, listen)
+            self._finished(name, record, ran=ran)
+        except Exception as error:
+            raise self._failed(name, error) from error
+        return self._results[name].status
+
+    def _finished(self, name: str, record: Record, *, ran: bool) -> None:
+        node = self._recipe.stages[name]
+        # A pinned artifact may have other models and benchmarks than the config names.
+        config, metrics = (
+            (record.config, record.named_metrics)
+            if node.config.pin
+            else (node.shown_config(), node.named_metrics(record.metrics))
+        )
+        status, seconds = ("ran", record.seconds) if ran else ("cached", 0.0)
+        path = self._workspace.store.path(record)
+        self._results[name] = StageResult(node.kind, status, record.key, record.digest, path, seconds, metrics, record)
+        self._session.update_stage(
+            name, status=status, key=record.key, record=record.id, metrics=metrics, config=config
+        )
+        if not ran:
+            self._tracker.stage_cached(name, record, metrics)
+        if record.makes == "evaluation":
+            self._tracker.summarise(name, record, metrics)
+        self._session.tell({"event": "finished", "status": status, "seconds": seconds, "metrics": metrics}, name)
+
+    def _failed(self, name: str, cause: Exception) -> LongthinkError:
+        self._session.halt()
+        began = self._session.run.stages[name].status == "running"
+        if isinstance(cause, NotStarted) and not began:
+            return cause
+        if isinstance(cause, LongthinkError):
+            error = cause
+        else:
+            fix = "Free some space, as with `longthink gc`." if "No space left" in str(cause) else None
+            error = StageError(f"{type(cause).__name__}: {cause}", fix=fix)
+            error.__cause__ = cause
+        status = "stopped" if isinstance(error, Stopped) else "failed"
+        error.place = f"stage `{name}`: {error.place}" if error.place else f"stage `{name}`"
+        self._errors.append(error)
+        self._session.update_stage(name, status=status)
+        self._session.tell({"event": "finished", "status": status}, name)
+        return error

@@ -1,0 +1,44 @@
+"""The process that stages run in: `worker_main --job FILE` runs one, and otherwise each line of stdin names one."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from .job import Job, run_job
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[:1] == ["--job"]:
+        return 0 if _run(Path(arguments[1])) else 1
+    jobs = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no stage can read the next job
+    _preload(arguments)
+    for line in jobs:
+        _run(Path(os.fsdecode(line.rstrip(b"\n"))))
+        gc.collect()
+    return 0
+
+
+def _preload(modules: list[str]) -> None:
+    """While the servers start. What is imported lives for good, so the collector need never look at it."""
+    gc.disable()
+    for module in modules:
+        with contextlib.suppress(Exception):  # the stage that needs it will tell
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def _run(file: Path) -> bool:
+    job = Job.model_validate_json(file.read_bytes())
+    with job.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    return run_job(job)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

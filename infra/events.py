@@ -1,0 +1,62 @@
+"""A stage's events, as a JSONL file that it appends to and its driver follows."""
+
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ..core.reporter import Reporter
+from .secrets import redact
+
+Event = dict[str, Any]
+_PROGRESS_INTERVAL = 0.1  # seconds
+
+
+def to_plain(value: Any) -> Any:
+    """For `json.dumps(default=...)`: NumPy and torch values become Python's."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+class FileReporter(Reporter):
+    """With no path it drops everything, as the ranks after the first do."""
+
+    def __init__(self, path: Path | None) -> None:
+        super().__init__()
+        self._path = path
+        self._lock = threading.Lock()
+        self._last_progress = 0.0
+
+    def emit(self, event: Event) -> None:
+        if self._path is None:
+            return
+        now = time.time()
+        if event["event"] == "progress":
+            if 0 < event["done"] < event["total"] and now - self._last_progress < _PROGRESS_INTERVAL:
+                return
+            self._last_progress = now
+        elif "message" in event:
+            event = redact(event)
+        line = json.dumps({**event, "time": now}, default=to_plain)
+        with self._lock, self._path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+
+class EventTail:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> list[Event]:
+        """The whole lines written since the last call."""
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            whole, newline, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole) + len(newline)
+        return [json.loads(line) for line in whole.splitlines()]
+
+
+def read_events(path: Path) -> list[Event]:
+    return EventTail(path).read()

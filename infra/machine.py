@@ -1,0 +1,112 @@
+"""This machine's cores, memory and GPUs, shared out among the stages that run side by side."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from filelock import BaseFileLock, FileLock, Timeout
+
+from .hashing import digest_of
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def count_cores() -> int:
+    """Those that this process may use: a container's quota and OMP_NUM_THREADS both count."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        limits.append(int(quota) // int(period))
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ["OMP_NUM_THREADS"]))
+    return max(1, min(limits))
+
+
+def total_memory() -> int:
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return total
+
+
+def find_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. The driver is asked, since torch must not load here."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1", "NoDevFiles")]
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = subprocess.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
+    return query.stdout.split() if query.returncode == 0 else []
+
+
+@dataclass(frozen=True)
+class Need:
+    cores: int = 0
+    memory: int = 0  # bytes
+    gpus: int = 0
+
+
+@dataclass(eq=False)
+class Share:
+    need: Need
+    gpus: dict[str, BaseFileLock]
+
+
+class Machine:
+    def __init__(self, lock_folder: Path, cores: int, memory: int, gpus: list[str]) -> None:
+        self.cores, self.memory, self.gpus = cores, memory, gpus
+        self._lock_folder = lock_folder
+        self._shares: list[Share] = []
+        self._lock = threading.Lock()
+
+    @classmethod
+    def detect(cls, lock_folder: Path) -> "Machine":
+        return cls(lock_folder, count_cores(), total_memory(), find_gpus())
+
+    def try_take(self, need: Need) -> Share | None:
+        """None while it does not fit. A stage larger than the machine still runs, alone."""
+        with self._lock:
+            if not self._fits(need):
+                return None
+            gpus = self._lock_gpus(need.gpus)
+            if gpus is None:
+                return None
+            self._shares.append(Share(need, gpus))
+            return self._shares[-1]
+
+    def give_back(self, share: Share) -> None:
+        with self._lock:
+            self._shares.remove(share)
+            for lock in share.gpus.values():
+                lock.release()
+
+    def _fits(self, need: Need) -> bool:
+        taken = [share.need for share in self._shares]
+        if need == Need():  # a data stage, which may run beside a model
+            return taken.count(need) < max(2, self.cores)
+        cores, memory = sum(other.cores for other in taken), sum(other.memory for other in taken)
+        cores_fit = not cores or not need.cores or cores + need.cores <= self.cores
+        return cores_fit and (not memory or memory + need.memory <= self.memory)
+
+    def _lock_gpus(self, count: int) -> dict[str, BaseFileLock] | None:
+        """Lock files, so that two runs in one workspace do not take one GPU either."""
+        locks: dict[str, BaseFileLock] = {}
+        for gpu in self.gpus:
+            if len(locks) < count:
+                name = f"gpu-{digest_of([socket.gethostname(), gpu])[:16]}"
+                lock = FileLock(self._lock_folder / name, thread_local=False)
+                with contextlib.suppress(Timeout):
+                    lock.acquire(blocking=False)
+                    locks[gpu] = lock
+        if len(locks) == count:
+            return locks
+        for lock in locks.values():
+            lock.release()
+        return None

@@ -1,0 +1,310 @@
+"""The one module that imports MLflow: on SQLite in the workspace, or the server in MLFLOW_TRACKING_URI."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.errors import InputError, LongthinkError, StageError
+from .events import to_plain
+from .files import hold_lock
+from .secrets import redact
+from .workspace import Workspace, turn_telemetry_off
+
+Status = Literal["FINISHED", "FAILED", "KILLED"]
+Point = tuple[str, float, int, float]  # name, value, step and time
+DESCRIPTION = "mlflow.note.content"
+_PARENT = "mlflow.parentRunId"
+_LONGEST_PARAM, _LONGEST_TAG = 6000, 5000
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    id: str
+    experiment: str
+    tags: dict[str, str]
+    model: str | None = None  # the id of the model that it logged
+
+    @property
+    def link(self) -> str:
+        """Relative, so that it holds wherever the UI is served."""
+        return f"#/experiments/{self.experiment}/runs/{self.id}"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    digest: str
+    uri: str
+    context: str
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    name: str
+    number: str
+    tags: dict[str, str]
+    source: str = ""
+
+
+def safe_name(name: str) -> str:
+    """MLflow's names refuse `@` and most other punctuation, and anything that reads as a relative path."""
+    parts = re.sub(r"[^\w\-. /]", "_", name.replace("@", "_at_")).split("/")
+    return "/".join(re.sub(r"^\.+", "_", part) or "_" for part in parts)[:250]
+
+
+def model_name(name: str) -> str:
+    return re.sub(r"[^\w\- ]", "_", name)[:200]
+
+
+def team_server() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+@contextlib.contextmanager
+def explained_faults(doing: str) -> Iterator[None]:
+    """For work that cannot go on without MLflow."""
+    try:
+        yield
+    except LongthinkError:
+        raise
+    except Exception as error:
+        raise StageError(
+            f"MLflow failed while {doing}: {describe_fault(error)}",
+            fix="Check MLFLOW_TRACKING_URI and that its server is up." if team_server() else None,
+        ) from error
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether the same call could work later: a server that is down, or a database that is busy."""
+    code = getattr(error, "error_code", None)
+    passing = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+    return code in passing or isinstance(error, OSError) or "database is locked" in str(error)
+
+
+def describe_fault(error: Exception) -> str:
+    return redact(str(error).partition("\n")[0][:300]) or type(error).__name__
+
+
+class Mlflow:
+    def __init__(self, workspace: Workspace) -> None:
+        turn_telemetry_off()
+        # By default one call to a server that is down retries for four minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        self._workspace = workspace
+        self.uri = team_server() or self._local_database()
+        self._client = MlflowClient(self.uri, os.environ.get("MLFLOW_REGISTRY_URI") or self.uri)
+
+    @property
+    def artifact_root(self) -> Path:
+        return self._workspace.folder("mlflow") / "artifacts"
+
+    def _local_database(self) -> str:
+        """Two processes that create one database both fail and ruin it, so it is made aside and under a lock."""
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+        folder = self._workspace.folder("mlflow")
+        database = folder / "mlflow.db"
+        with hold_lock(folder / "create.lock"):
+            if not database.exists():
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    draft = Path(scratch, database.name)
+                    SqlAlchemyStore(_sqlite_uri(draft), self.artifact_root.as_uri()).engine.dispose()
+                    draft.rename(database)
+        return _sqlite_uri(database)
+
+    def experiment(self, name: str) -> str:
+        found = self._client.get_experiment_by_name(name)
+        if found is None:
+            location = None if team_server() else (self.artifact_root / model_name(name)).as_uri()
+            with _unless("RESOURCE_ALREADY_EXISTS"):
+                # Without this tag the UI opens an experiment on its tracing pages, which list no runs.
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                return self._client.create_experiment(name, location, kind)
+            return self.experiment(name)
+        if found.lifecycle_stage == "deleted":
+            self._client.restore_experiment(found.experiment_id)
+        return found.experiment_id
+
+    def start_run(
+        self, experiment: str, name: str, tags: Mapping[str, str], parent: str | None = None, at: float | None = None
+    ) -> TrackedRun:
+        tags = _tags({**tags, _PARENT: parent} if parent else tags)
+        run = self._client.create_run(experiment, _milliseconds(at), tags, name)
+        return TrackedRun(run.info.run_id, experiment, tags)
+
+    def end_run(self, run: str, status: Status, at: float | None = None) -> None:
+        self._client.set_terminated(run, status, _milliseconds(at))
+
+    def close_abandoned(self, parent: str, status: Status) -> None:
+        """End a run whose driver is gone, and its open children."""
+        if found := self.run(parent):
+            query = f"tags.`{_PARENT}` = '{parent}' and attributes.status = 'RUNNING'"
+            for child in self._client.search_runs([found.experiment], query):
+                self.end_run(child.info.run_id, "KILLED")
+            self.end_run(parent, status)
+
+    def run(self, run: str) -> TrackedRun | None:
+        with _unless("RESOURCE_DOES_NOT_EXIST"):
+            found = self._client.get_run(run)
+            return _tracked(found) if found.info.lifecycle_stage == "active" else None
+        return None
+
+    def find_run(self, experiment: str, tag: str, value: str) -> TrackedRun | None:
+        """`experiment` is a name. `value` has to be free of quotes, as ids and digests are."""
+        place = self._client.get_experiment_by_name(experiment)
+        found = place and self._client.search_runs([place.experiment_id], f"tags.`{tag}` = '{value}'", max_results=1)
+        return self.run(found[0].info.run_id) if found else None
+
+    def history(self, run: str, metric: str) -> list[tuple[int, float]]:
+        return sorted((point.step, point.value) for point in self._client.get_metric_history(run, safe_name(metric)))
+
+    def log(
+        self,
+        run: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        tags: Mapping[str, str] | None = None,
+        points: Sequence[Point] = (),
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        texts = {safe_name(name): _text(value)[:_LONGEST_PARAM] for name, value in redact(dict(params or {})).items()}
+        self._client.log_batch(
+            run,
+            [Metric(safe_name(name), float(value), _milliseconds(at), step) for name, value, step, at in points],
+            [Param(name, text) for name, text in texts.items()],
+            [RunTag(name, text) for name, text in _tags(tags or {}).items()],
+            synchronous=True,
+        )
+
+    def log_inputs(self, run: str, datasets: Sequence[Dataset], models: Sequence[str]) -> None:
+        from mlflow import entities
+
+        inputs = [
+            entities.DatasetInput(
+                entities.Dataset(data.name[:500], data.digest[:32], "local", json.dumps({"uri": data.uri})),
+                [entities.InputTag("mlflow.data.context", data.context[:500])],
+            )
+            for data in datasets
+        ]
+        if inputs or models:
+            self._client.log_inputs(run, inputs, [entities.LoggedModelInput(model) for model in dict.fromkeys(models)])
+
+    def log_table(self, run: str, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Replaces the table. MLflow's own `log_table` appends, so a retry would double its rows."""
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        table = {"columns": columns, "data": [[row.get(column) for column in columns] for row in rows]}
+        self._client.log_text(run, json.dumps(redact(table), default=to_plain), name)
+        self._client.set_tag(run, "mlflow.loggedArtifacts", json.dumps([{"path": name, "type": "table"}]))
+
+    def log_text(self, run: str, name: str, text: str) -> None:
+        self._client.log_text(run, redact(text), name)
+
+    def log_file(self, run: str, path: Path) -> None:
+        self._client.log_artifact(run, str(path))
+
+    def log_model(self, run: TrackedRun, name: str, tags: Mapping[str, str], card: Path) -> str:
+        """A model whose weights stay in the store: MLflow gets its tags and its card."""
+        from mlflow.entities import LoggedModelOutput
+
+        tags = {**tags, "mlflow.model.isExternal": "true"}
+        model = self._client.create_logged_model(run.experiment, model_name(name), run.id, tags).model_id
+        if card.exists():
+            self._client.log_model_artifact(model, str(card))
+        self._client.finalize_logged_model(model, "READY")
+        self._client.log_outputs(run.id, [LoggedModelOutput(model, 0)])
+        return model
+
+    def register(self, name: str, run: TrackedRun, tags: Mapping[str, str], description: str) -> ModelVersion:
+        """The version of `name` for the model that `run` logged; a new one unless one has these tags."""
+        with _unless("RESOURCE_ALREADY_EXISTS"):
+            self._client.create_registered_model(name)
+        for version in self._client.search_model_versions(f"run_id = '{run.id}'"):
+            if version.name == name and tags.items() <= version.tags.items():
+                return ModelVersion(name, str(version.version), version.tags)
+        version = self._client.create_model_version(
+            name, f"models:/{run.model}", run.id, dict(tags), description=description, model_id=run.model
+        )
+        return ModelVersion(name, str(version.version), dict(tags))
+
+    def set_alias(self, version: ModelVersion, alias: str) -> None:
+        self._client.set_registered_model_alias(version.name, alias, version.number)
+
+    def model_version(self, uri: str) -> ModelVersion | None:
+        """For `models:/name@alias` or `models:/name/3`. It has its logged model's tags too, whoever registered it."""
+        match = re.fullmatch(r"models:/(?P<name>[^/@]+)(@(?P<alias>[\w-]+)|/(?P<number>\d+))", uri)
+        if match is None:
+            raise InputError(
+                f"`{uri}` is not a registry address.", fix="Write `models:/name@alias` or `models:/name/3`."
+            )
+        with _unless("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            if match["alias"]:
+                version = self._client.get_model_version_by_alias(match["name"], match["alias"])
+            else:
+                version = self._client.get_model_version(match["name"], match["number"])
+            tags = dict(version.tags)
+            if logged := re.search(r"\bm-[0-9a-f]{32}\b", f"{version.model_id} {version.source}"):
+                with _unless("RESOURCE_DOES_NOT_EXIST"):
+                    tags = self._client.get_logged_model(logged[0]).tags | tags
+            return ModelVersion(version.name, str(version.version), tags, version.source or "")
+        return None
+
+    def registered_tags(self) -> list[dict[str, str]]:
+        """The tags of every version of every registered model, with those of its logged model."""
+        versions, page = [], None
+        while page is None or page.token:
+            page = self._client.search_model_versions(page_token=page.token if page is not None else None)
+            versions += [self.model_version(f"models:/{version.name}/{version.version}") for version in page]
+        return [version.tags for version in versions if version]
+
+    def download(self, version: ModelVersion, folder: Path) -> None:
+        """The files of a model that was logged to MLflow with its weights."""
+        from mlflow.artifacts import download_artifacts
+
+        source = self._client.get_model_version_download_uri(version.name, version.number)
+        download_artifacts(source, dst_path=str(folder), tracking_uri=self.uri)
+
+
+@contextlib.contextmanager
+def _unless(*codes: str) -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in codes:
+            raise
+
+
+def _sqlite_uri(path: Path) -> str:
+    return f"sqlite:///{path}"
+
+
+def _tracked(run: Any) -> TrackedRun:
+    outputs = run.outputs.model_outputs if run.outputs else []
+    return TrackedRun(run.info.run_id, run.info.experiment_id, run.data.tags, outputs[0].model_id if outputs else None)
+
+
+def _tags(tags: Mapping[str, str]) -> dict[str, str]:
+    return {name: text[:_LONGEST_TAG] for name, text in redact(dict(tags)).items()}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=to_plain)
+
+
+def _milliseconds(at: float | None) -> int:
+    return int(1000 * (time.time() if at is None else at))

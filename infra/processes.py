@@ -1,0 +1,126 @@
+"""Child processes that never outlive this one, and servers on loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from ..core.errors import InputError, StageError, Stopped
+from .files import last_lines
+from .workspace import NO_TELEMETRY
+
+LOOPBACK = "127.0.0.1"
+
+
+def python_module(name: str, *arguments: object) -> list[str]:
+    """`-P` keeps the current folder off the path, where a user's `random.py` would shadow the real one."""
+    return [sys.executable, "-P", "-m", name, *map(str, arguments)]
+
+
+class Child:
+    """In a session of its own, so that Ctrl-C reaches only its owner, who decides how it ends."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: Path,
+        env: Mapping[str, str | None] | None = None,
+        fds: Sequence[int] = (),
+        cwd: Path | None = None,
+    ) -> None:
+        """A variable that `env` sets to None is removed."""
+        self.log = log
+        merged = {**NO_TELEMETRY, **os.environ, **(env or {})}
+        theirs, ours = os.pipe()
+        self._lifeline = os.fdopen(ours, "wb")
+        try:
+            with log.open("ab") as output:
+                self._process = subprocess.Popen(
+                    python_module(f"{__package__}.tether", theirs, *command),
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    env={name: value for name, value in merged.items() if value is not None},
+                    pass_fds=[theirs, *fds],
+                    start_new_session=True,
+                    bufsize=0,
+                    cwd=cwd,
+                )
+        finally:
+            os.close(theirs)
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs, and 128 + N after signal N."""
+        return self._process.poll()
+
+    def send(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `status` tells of a death
+            self._process.stdin.write(os.fsencode(line) + b"\n")
+
+    def memory(self) -> int:
+        """Resident bytes, with those of its own children."""
+        import psutil
+
+        total = 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                total += process.memory_info().rss
+        return total
+
+    def close(self, grace: float = 0.0) -> None:
+        """Ask it to end, and kill it after `grace` seconds."""
+        if grace and self.status is None:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
+        self._lifeline.close()
+        self._process.wait()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+
+def listen(port: int = 0) -> socket.socket:
+    """A listening socket on loopback. Port 0 takes any free one."""
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Port {port} cannot be used: {error}.", fix="Choose another port.") from None
+
+
+def free_port(port: int = 0) -> int:
+    with listen(port) as listener:
+        return listener.getsockname()[1]
+
+
+def answers(url: str, timeout: float = 1.0) -> bool:
+    """Whether a server on loopback is healthy. A proxy in the environment could not reach it, so none is used."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=timeout):
+            return True
+    except OSError:
+        return False
+
+
+def bypass_proxy_for_loopback() -> None:
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if urllib.request.getproxies() and hosts != "*" and LOOPBACK not in hosts.split(","):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{hosts},{LOOPBACK}".lstrip(",")
+
+
+def wait_until_healthy(
+    server: Child, url: str, name: str, stopped: Callable[[], bool] = lambda: False, timeout: float = 600
+) -> None:
+    deadline = time.monotonic() + timeout
+    while not answers(url):
+        if stopped():
+            raise Stopped("Stopped before any stage began.")
+        if server.status is not None or time.monotonic() > deadline:
+            raise StageError(f"{name} did not start.\n{last_lines(server.log)}", fix=f"Its log is {server.log}.")
+        time.sleep(0.1)

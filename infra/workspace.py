@@ -1,0 +1,54 @@
+"""The folder that holds all state: `LONGTHINK_HOME`, or `./.longthink`."""
+
+import os
+from pathlib import Path
+
+from ..core.errors import InputError
+from .hashing import FileHashes
+from .runs import Runs
+from .store import Store
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+
+
+def turn_telemetry_off() -> None:
+    """Each library reads its switch when it is imported."""
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+
+
+class Workspace:
+    """Opening one writes nothing."""
+
+    def __init__(self, home: str | Path | None = None) -> None:
+        self.home = Path(home or os.environ.get("LONGTHINK_HOME") or ".longthink").expanduser().resolve()
+        if self.home.exists() and not self.home.is_dir():
+            raise InputError(f"The workspace {self.home} is not a folder.", fix="Set LONGTHINK_HOME to a folder.")
+        self.hashes = FileHashes(self.home / "hashes")
+        self.store = Store(self.home / "store", self.hashes)
+        self.runs = Runs(self.home / "runs")
+
+    @property
+    def memo(self) -> Path:
+        """Samples and paid replies, shared by every stage."""
+        return self.folder("memo")
+
+    def folder(self, name: str) -> Path:
+        path = self.home / name
+        try:
+            new = not self.home.exists()
+            path.mkdir(parents=True, exist_ok=True)
+            if new:
+                (self.home / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise InputError(
+                f"The workspace {self.home} cannot be written: {error.strerror}.",
+                fix="Set LONGTHINK_HOME to a folder that you can write to.",
+            ) from None
+        return path
