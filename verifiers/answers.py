@@ -3,6 +3,8 @@
 from ..core.problem import Problem
 from ..core.prompt_format import PromptFormat
 from .choice import gold_letters
+from .code.verifier import tests_fault
+from .instructions.verifier import constraints_fault
 from .maths.extraction import extract
 from .maths.verifier import gold_fault
 from .puzzles import puzzle_fault
@@ -25,4 +27,8 @@ def usable_answer(problem: Problem) -> str | None:
             return "the gold answer is none of the options"
         case "puzzle":
             return puzzle_fault(problem)
+        case "code":
+            return tests_fault(problem)
+        case "instructions":
+            return constraints_fault(problem)
     return None

@@ -14,8 +14,10 @@ from ..core.prompt_format import PromptFormat
 from .answers import usable_answer
 from .base import NO_ANSWER, Attempt, Verifier
 from .choice import ChoiceVerifier
+from .code.verifier import CodeVerifier
 from .exact import ExactVerifier
 from .form import FormatVerifier
+from .instructions.verifier import InstructionsVerifier
 from .judge import JudgeVerifier, equivalence_verdicts
 from .language import LanguageVerifier
 from .maths.verifier import COPIED, MathVerifier
@@ -161,6 +163,10 @@ class Grader:
                 return PuzzleVerifier(
                     strict=settings.strict, seconds=settings.time_limit, workers=settings.worker_count()
                 )
+            case "code":
+                return CodeVerifier(settings.code, settings.worker_count())
+            case "instructions":
+                return InstructionsVerifier()
             case "choice":
                 return ChoiceVerifier(strict=settings.strict)
             case "exact":

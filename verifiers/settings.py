@@ -46,6 +46,11 @@ class CodeSettings(Settings):
     output_mb: float = Field(16.0, gt=0, description="Output of one test.")
     site_packages: bool = Field(False, description="Let programs import what is installed here, such as numpy.")
 
+    @field_validator("sandbox", mode="before")
+    @classmethod
+    def _yaml_may_read_off_as_false(cls, sandbox: Any) -> Any:
+        return "off" if sandbox is False else sandbox
+
 
 class VerifierSettings(Settings):
     """Each problem names its verifier. These settings say how the verifiers behave."""

@@ -1,0 +1,60 @@
+"""Verdicts on instruction following, with credit for each constraint."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, ValidationError, create_model
+
+from ...core.problem import Problem, Verdict
+from ..base import Attempt, Verifier
+from .constraints import KINDS
+
+
+class _BadConstraint(Exception):
+    pass
+
+
+def constraints_fault(problem: Problem) -> str | None:
+    try:
+        _checks(problem)
+    except _BadConstraint as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _arguments(kind: str) -> type[BaseModel]:
+    _, *parameters = inspect.signature(KINDS[kind]).parameters.values()
+    fields: dict[str, Any] = {parameter.name: (parameter.annotation, ...) for parameter in parameters}
+    return create_model("Arguments", **fields)
+
+
+def _checks(problem: Problem) -> list[tuple[str, Callable[[str], bool]]]:
+    constraints = problem.spec.get("constraints")
+    if not constraints or not isinstance(constraints, list):
+        raise _BadConstraint("no constraints")
+    checks = []
+    for constraint in constraints:
+        kind = str(constraint.get("kind") if isinstance(constraint, dict) else constraint)
+        if kind not in KINDS or not isinstance(constraint, dict):
+            raise _BadConstraint(f"unknown constraint `{kind[:80]}`")
+        try:
+            arguments = _arguments(kind).model_validate(constraint.get("args") or {})
+        except ValidationError as error:
+            name = next(iter(error.errors()[0]["loc"]), "args")
+            raise _BadConstraint(f"`{kind}` lacks a valid `{name}`") from None
+        checks.append((kind, functools.partial(KINDS[kind], **dict(arguments))))
+    return checks
+
+
+class InstructionsVerifier(Verifier):
+    """Right is IFEval's strict prompt-level accuracy, and the score its strict instruction-level accuracy."""
+
+    def grade_one(self, attempt: Attempt) -> Verdict:
+        checks = _checks(attempt.problem)
+        broken = [kind for kind, check in checks if not check(attempt.conclusion)]
+        return Verdict(
+            not broken, 1 - len(broken) / len(checks), reason=f"breaks {', '.join(broken)}" if broken else ""
+        )
