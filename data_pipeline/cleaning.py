@@ -51,7 +51,9 @@ def clean(problems: Iterable[Problem], against: Sequence[Sequence[Problem]], opt
     with Grader() as grader:
 
         def same_answer(a: Problem, b: Problem) -> bool:
-            return grader.same_answer(a.answer or "", b.answer or "", a)
+            if a.verifier == "math":
+                return grader.same_answer(a.answer or "", b.answer or "", a)
+            return a.verifier not in ("choice", "exact")  # a judge or a user's verifier may well accept both
 
         duplicates = Duplicates(same_answer, keep_distinct_traces=options.keep_distinct_traces)
         for problem in problems:

@@ -11,6 +11,7 @@ from .cells import Cells, Columns
 from .chats import Turn, around_last_question, as_turns
 from .choice_layouts import choice_problem
 from .code_layouts import TEST_COLUMNS, code_problem
+from .exporting import unguarded
 from .rows import FileOptions, Note
 from .solutions import last_boxed, split_solution, split_thinking
 from .storage import COLUMNS
@@ -58,6 +59,15 @@ class Layout:
         self._options = options
         self._named = options.columns.named()
         self._note = note
+        self._saw_decimal_comma = self._saw_decimal_point = False
+
+    def finish(self) -> None:
+        # Where other answers have a decimal point, `1,2` is a list.
+        if self._saw_decimal_comma and not self._saw_decimal_point:
+            self._note(
+                "Some answers, kept as written, may be lists or have a decimal comma, as in `2,5`. "
+                "Set `decimal_comma: true` to read that as 2.5, or false to silence this."
+            )
 
     def problem(self, row: dict[str, Any]) -> Problem:
         """Its id is left empty, and its question too if the row has none."""
@@ -81,7 +91,8 @@ class Layout:
                 raise BadRow(f"`{name}` has to be a JSON {'object' if kind is dict else 'list'}.")
         fields["history"] = [turn.message() for turn in as_turns(fields["history"]) or []]
         for name in fields.keys() & {"id", "question", "answer", "reasoning", "conclusion", "verifier"}:
-            fields[name] = fields[name] if isinstance(fields[name], str) else as_text(fields[name])
+            text = fields[name] if isinstance(fields[name], str) else as_text(fields[name])
+            fields[name] = unguarded(text) if text and isinstance(cells.row["spec"], str) else text
         return fields | {"id": fields.get("id") or "", "question": fields["question"] or ""}
 
     def _other_layout(self, cells: Cells) -> dict[str, Any]:
@@ -205,6 +216,8 @@ class Layout:
         return working, None if working else reply.text or None, answer
 
     def _with_decimal_point(self, answer: str | None) -> str | None:
+        if answer and re.fullmatch(r"-?\d*\.(\d\d?|\d{4,})", answer):
+            self._saw_decimal_point = True
         if (
             answer is None
             or "," not in answer
@@ -214,10 +227,7 @@ class Layout:
         if self._options.decimal_comma:
             return re.sub(r"[. \xa0\u202f]", "", answer).replace(",", ".")
         if self._options.decimal_comma is None and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", answer):
-            self._note(
-                "Some answers, kept as written, may be lists or have a decimal comma, as in `2,5`. "
-                "Set `decimal_comma: true` to read that as 2.5, or false to silence this."
-            )
+            self._saw_decimal_comma = True
         return answer
 
     def _two_readings(self, role: str, taken: str, other: str) -> None:

@@ -85,6 +85,7 @@ def load_files(
             loaded.dropped.append(Dropped(result.problem, result.reason, f"{place}: {result.detail}".rstrip(": ")))
         if len(loaded.problems) == options.limit:
             break
+    layout.finish()
     if not loaded.problems:
         why = (
             f"All {len(loaded.dropped):,} rows were dropped, the first as {loaded.dropped[0].reason} ({loaded.dropped[0].detail})"

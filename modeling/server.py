@@ -1,10 +1,14 @@
 """A model behind an OpenAI-compatible chat API, with retries and a rate limit."""
 
 import email.utils
+import functools
+import json
+import math
 import os
 import queue
 import random
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +27,8 @@ from ..infra.secrets import redact
 _SWITCHED_OFF = {"top_k": -1, "min_p": 0.0, "top_p": 1.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
 _OPTIONAL = ("logprobs", "seed")
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum (model )?length|(prompt|input) is too long", re.I)
+# How llama.cpp answers when a sample is not UTF-8. The same seed gives it again, so a retry is of no use.
+_GARBLED = re.compile(r'"Failed to parse input at pos \d+: ((?:[^"\\]|\\.)*)"')
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds
 _LONGEST_ASKED_WAIT = 600.0
 
@@ -49,7 +55,7 @@ class ServerModel:
     def reply(
         self, chats: Sequence[Chat], sampling: Sampling, on_reply: Callable[[int, Reply], None] | None = None
     ) -> list[Reply]:
-        """After a failure or a stop nothing new is sent, but replies under way still reach `on_reply`: they are paid for."""
+        """After a failure or a stop nothing new is sent, but replies under way, being paid for, reach `on_reply`."""
         waiting = iter(enumerate(chats))
         finished: queue.SimpleQueue[tuple[int, Reply] | Exception | None] = queue.SimpleQueue()
         cancel = threading.Event()
@@ -102,6 +108,7 @@ class ServerModel:
             raise InputError(f"{self._settings.api_key_env} holds characters that no key has.", fix="Copy it again.")
         return httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
+            verify=_certificates(),
             timeout=httpx.Timeout(self._settings.timeout, connect=min(10, self._settings.timeout)),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=self._settings.concurrency),
         )
@@ -150,6 +157,8 @@ class ServerModel:
             raise _PassingFault(redact(f"{type(error).__name__}: {error}")) from None
         if response.is_success:
             return self._parse(response, chat.prefix)
+        if garbled := _GARBLED.search(response.content.decode(errors="replace")):
+            return _from_complaint(garbled[1], chat.prefix)
         status, said = response.status_code, redact(" ".join(response.text.split()))[:400]
         if status in (400, 413, 422, 500) and _TOO_LONG.search(said):
             if self._format.overlong_prompt == "drop":
@@ -192,7 +201,7 @@ class ServerModel:
                 opening, closing, pad = self._format.think_open, self._format.think_close, self._format.think_padding
                 ending = "" if cut and not text else f"{pad}{closing}{pad}{text}"
                 text = f"{'' if opening in prefix else opening + pad}{thinking}{ending}"
-            tokens = (answer.get("usage") or {}).get("completion_tokens") or len(logprobs) or -(-len(text) // 4)
+            tokens = (answer.get("usage") or {}).get("completion_tokens") or len(logprobs) or _estimated_tokens(text)
             whole = text if text.startswith(prefix) else prefix + text  # some servers repeat the prefix
             return Reply(whole, "length" if cut else "stop", int(tokens), fmean(logprobs) if logprobs else None)
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -205,11 +214,25 @@ class ServerModel:
         elif status in (402, 429):
             fix = "Add credit to the account. The replies so far are kept."
         elif status in (404, 405) or status < 400:
-            fix = f"Check that `url` is the API's root, which usually ends in /v1, and that it serves `{self._settings.model}`."
+            fix = f"Check that `url` is the API's root, which ends in /v1, and serves `{self._settings.model}`."
         else:
             fix = "Check `model`, and remove any sampling setting that the server does not take."
         kind = StageError if status in (402, 429) else InputError
         return kind(f"The server refused the request with HTTP {status}: {said}", place=self._place, fix=fix)
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()  # takes longer than a local server's reply
+
+
+def _from_complaint(quoted: str, prefix: str) -> Reply:
+    text = json.loads(f'"{quoted}"', strict=False)
+    return Reply(text if text.startswith(prefix) else prefix + text, "stop", _estimated_tokens(text))
+
+
+def _estimated_tokens(text: str) -> int:
+    return math.ceil(len(text) / 4)
 
 
 def _matters(name: str, value: Any) -> bool:

@@ -1,0 +1,62 @@
+"""How the data stages put a model to work, with progress, and holding one model's weights at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..core.errors import Stopped
+from ..core.generation import Chat, Reply, Sampling
+from ..core.problem import Problem
+from ..data_pipeline.asking import Asker, Attempt, graded
+from ..verifiers import Grader, VerifierSettings
+from .context import Context
+
+
+def instructed(model: str, sampling: Sampling, seed: int, context: Context) -> Asker:
+    """For instructions. One that does not fit is skipped and counted, since half an instruction is of no use."""
+    artifact = context.inputs[model]
+    prompt = artifact.prompt_format().model_copy(update={"overlong_prompt": "drop"})
+    return _asker(
+        model, sampling, seed, replace(context, inputs={model: artifact.model_copy(update={"prompt": prompt})})
+    )
+
+
+def attempts_of(
+    model: str,
+    problems: Sequence[Problem],
+    samples: int,
+    sampling: Sampling,
+    seed: int,
+    verifier: VerifierSettings,
+    context: Context,
+) -> list[list[Attempt]]:
+    asker = _asker(model, sampling, seed, context)
+    with Grader(verifier, asker.prompt_format, context) as grader:
+        grader.prepare(problems)
+        replies = asker.replies(problems, samples)
+        context.release(model)
+        return graded(problems, replies, grader)
+
+
+def warn_of_unusable(unusable: int, asked: int, model: str, context: Context) -> None:
+    if unusable * 2 > asked:
+        context.report.warn(
+            f"{unusable:,} of {asked:,} replies of `{model}` could not be used. "
+            "It may be too weak to follow the instructions, or `max_tokens` or its window too small."
+        )
+
+
+def _asker(model: str, sampling: Sampling, seed: int, context: Context) -> Asker:
+    def ask(chats: list[Chat], purpose: str) -> list[Reply]:
+        done = 0
+
+        def on_reply(index: int, reply: Reply) -> None:
+            nonlocal done
+            done += 1
+            context.report.progress(done, len(chats), "replies", f"{purpose} by {model}")
+            if context.report.stop_requested:
+                raise Stopped("Stopped. The replies so far are kept, and the next run asks only for the rest.")
+
+        context.report.progress(0, len(chats), "replies", f"{purpose} by {model}")
+        return context.text_model(model).reply(chats, sampling.sampling(), on_reply)
+
+    return Asker(ask, context.inputs[model].prompt_format(), seed)
