@@ -13,6 +13,11 @@ from pathlib import Path
 COMMANDS: tuple[str, ...] = (
     "run",
     "plan",
+    "eval",
+    "compare",
+    "report",
+    "inspect",
+    "clean",
 )
 
 

@@ -1,0 +1,59 @@
+"""Drop duplicates, unusable answers and overlap with test sets from one data file.
+
+The dropped rows, each with its reason, are written beside OUT, as in clean.dropped.jsonl.
+"""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+from ..core.errors import InputError
+from ..data_pipeline import clean_problems, load_problems
+from ..data_pipeline.exporting import check_target, dropped_file, export
+from ..data_pipeline.question_forms import Form
+from . import output
+from .inspect import add_reading_arguments, print_notes, read
+
+_CLEANING_FLAGS = ("duplicates", "similarity", "overlap", "keep_distinct_traces", "drop", "max_answer_length")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--out", required=True, type=Path, help="ends in .jsonl, .json, .csv, .tsv or .parquet")
+    parser.add_argument(
+        "--against", action="extend", nargs="+", default=[], metavar="FILE", help="a test set, or a benchmark's name"
+    )
+    parser.add_argument("--duplicates", choices=["near", "exact", "keep"], help="which go (default: near, both kinds)")
+    parser.add_argument("--similarity", type=float, metavar="SHARE", help="of near duplicates (default: 0.7)")
+    parser.add_argument("--overlap", type=float, metavar="SHARE", help="of a test problem, for a leak (default: 0.8)")
+    parser.add_argument("--keep-distinct-traces", action="store_true", help="keep copies whose solutions differ")
+    parser.add_argument("--drop", action="extend", nargs="+", choices=get_args(Form), help="forms of question to drop")
+    parser.add_argument("--max-answer-length", type=int, metavar="N", help="drop answers of more characters")
+    add_reading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_target(args.out)
+    for source in (args.file, *args.against):
+        if any(Path(source).resolve() == target.resolve() for target in (args.out, dropped_file(args.out))):
+            raise InputError(f"Writing {args.out} would overwrite the input {source}.", fix="Choose another `--out`.")
+    loaded, against = read(args), [load_problems(source) for source in args.against]
+    for test_set in against:
+        print_notes(test_set)
+    options = {name: value for name in _CLEANING_FLAGS if (value := getattr(args, name)) is not None}
+    result = clean_problems(loaded.problems, [test_set.problems for test_set in against], **options)
+    result.dropped = loaded.dropped + result.dropped
+    export(result.kept, result.dropped, args.out)
+
+    summary, rows = result.summary(), len(result.kept) + len(result.dropped)
+    if not result.kept:
+        output.err.print("No problem is left.", style="yellow")
+    if args.json:
+        output.print_json({"read": rows, **summary, "out": args.out, "dropped_rows": dropped_file(args.out)})
+        return 0
+    lines = [f"{rows:>9,}  read", *(f"{-count:>9,}  {reason}" for reason, count in summary["dropped"].items())]
+    lines.append(f"{len(result.kept):>9,}  kept in {args.out}; the dropped rows are in {dropped_file(args.out)}")
+    if summary["flagged"]:
+        lines.append(f"{summary['flagged']:>9,}  of them nearly repeat a row with another answer: see `conflicts_with`")
+    output.out.print(output.printable("\n".join(lines)), soft_wrap=True)
+    return 0
