@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..core.errors import InputError
 from .length import band
-from .results import Result
+from .results import Result, verdicts_of
 from .samples import Sample, by_problem, judged, share_right
 from .statistics import mean, paired_difference
 
@@ -70,8 +70,9 @@ def compare(a: Result, b: Result) -> Comparison:
     if regraded := sum(x[0].gold != y[0].gold for x, y in pairs):
         warnings.append(f"The reference answer differs on {regraded:,} of the problems.")
     for label, result in (("A", a), ("B", b)):
-        if unjudged := len(result.samples) - len(judged(result.samples)):
-            warnings.append(f"{unjudged:,} of {label}'s {len(result.samples):,} samples have no verdict.")
+        samples = verdicts_of(result)
+        if unjudged := len(samples) - len(judged(samples)):
+            warnings.append(f"{unjudged:,} of {label}'s {len(samples):,} samples have no verdict.")
 
     return Comparison(
         problems=len(pairs),
@@ -122,4 +123,4 @@ def _by_length(pairs: list[tuple[list[Sample], list[Sample]]]) -> list[dict[str,
 
 
 def _judged_problems(result: Result) -> dict[str, list[Sample]]:
-    return {group[0].problem: group for group in by_problem(judged(result.samples))}
+    return {group[0].problem: group for group in by_problem(judged(verdicts_of(result)))}

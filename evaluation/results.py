@@ -31,6 +31,18 @@ class Result:
 
         return [Sample(**row) for row in pq.read_table(self.samples_file).to_pylist()]
 
+    @cached_property
+    def _verdicts(self) -> list[Sample]:
+        import pyarrow.parquet as pq
+
+        columns = [field.name for field in fields(Sample) if field.name != "response"]
+        return [Sample(response="", **row) for row in pq.read_table(self.samples_file, columns=columns).to_pylist()]
+
+
+def verdicts_of(result: Result) -> list[Sample]:
+    """The samples less their text, which for long reasoning runs to gigabytes."""
+    return result._verdicts
+
 
 def samples_file(folder: Path, model: int, benchmark: int) -> Path:
     return folder / "samples" / f"model-{model}.benchmark-{benchmark}.parquet"

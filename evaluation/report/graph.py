@@ -1,0 +1,37 @@
+"""The stage graph, drawn as a version history is: a row per stage, and a lane for each output still to be used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .steps import Step
+
+
+@dataclass(frozen=True)
+class Row:
+    step: Step
+    lane: int
+    feeds: bool  # a later stage uses this one
+    joins: list[tuple[int, str]]  # the lanes that end in this stage or branch into it, each with what it carries
+    passing: list[tuple[int, str]]  # the lanes that go on past it
+
+
+def lay_out_graph(steps: Sequence[Step]) -> list[Row]:
+    """`steps` are in an order that they could run in."""
+    last_use = {parent: index for index, step in enumerate(steps) for parent in step.parents.values()}
+    lanes: dict[int, Step] = {}
+    rows = []
+    for index, step in enumerate(steps):
+        joins = {lane: owner for lane, owner in lanes.items() if owner.name in step.parents.values()}
+        lanes = {lane: owner for lane, owner in lanes.items() if last_use[owner.name] > index}
+        # A model takes over the lane of the model that it came from, so a chain of stages is a straight line.
+        inherited = [lane for lane, owner in joins.items() if owner.makes == step.makes]
+        lane = next(lane for lane in (*inherited, *range(len(lanes) + 1)) if lane not in lanes)
+        feeds = last_use.get(step.name, -1) > index
+        rows.append(Row(step, lane, feeds, _carried(joins), _carried(lanes)))
+        if feeds:
+            lanes[lane] = step
+    return rows
+
+
+def _carried(lanes: dict[int, Step]) -> list[tuple[int, str]]:
+    return [(lane, owner.makes) for lane, owner in sorted(lanes.items())]

@@ -1,0 +1,126 @@
+// The sample browser. Text reaches the page only as text nodes, so a response can never become markup.
+"use strict";
+
+const PAGE = 10;
+const byId = (id) => document.getElementById(id);
+const sets = JSON.parse(byId("sample-data").textContent);
+const controls = { search: byId("search"), set: byId("set"), model: byId("model"), verdict: byId("verdict") };
+let waiting = [];
+
+for (const set of sets) {
+  for (const problem of set.problems) {
+    problem.samples = problem.samples.map(([model, correct, finish, tokens, answer, reason, text]) => ({
+      model: set.models[model],
+      verdict: correct === null ? "unjudged" : correct ? "right" : "wrong",
+      truncated: finish === "length" || finish === "repetition",
+      tokens, answer, reason, text,
+    }));
+  }
+}
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+function counted(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+// The search is literal: `\boxed{` and `(1+2)*3` are what people look for.
+function searchPattern() {
+  const query = controls.search.value.trim();
+  return query ? new RegExp(`(${query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i") : null;
+}
+
+function highlighted(text, pattern) {
+  const pieces = document.createDocumentFragment();
+  (pattern ? text.split(pattern) : [text]).forEach((piece, index) => {
+    pieces.append(index % 2 ? element("mark", "", piece) : piece);
+  });
+  return pieces;
+}
+
+// Each different response of a model once, with the number of times that it came.
+function distinct(samples) {
+  const seen = new Map();
+  for (const sample of samples) {
+    const key = JSON.stringify([sample.model, sample.verdict, sample.text]);
+    seen.set(key, { ...sample, times: (seen.get(key)?.times ?? 0) + 1 });
+  }
+  return [...seen.values()];
+}
+
+function sampleView(sample, pattern) {
+  const facts = [counted(sample.tokens, "token")];
+  if (sample.times > 1) facts.unshift(`${sample.times} times`);
+  if (sample.truncated) facts.push("truncated");
+  if (sample.answer !== null) facts.push(`answer read as ${sample.answer}`);
+  if (sample.reason) facts.push(sample.reason);
+  const verdict = element("b", sample.verdict, sample.verdict === "unjudged" ? "not judged" : sample.verdict);
+  const about = element("p", "about", element("b", "", sample.model), verdict, element("span", "", facts.join(" · ")));
+  return element("div", "sample", about, element("pre", "", highlighted(sample.text, pattern)));
+}
+
+function scoreChips(problem) {
+  const models = [...new Set(problem.samples.map((sample) => sample.model))];
+  return models.map((model) => {
+    const judged = problem.samples.filter((sample) => sample.model === model && sample.verdict !== "unjudged");
+    const right = judged.filter((sample) => sample.verdict === "right").length;
+    const style = !judged.length ? "" : right === judged.length ? "right" : right ? "" : "wrong";
+    return element("span", `chip ${style}`, `${model} ${judged.length ? `${right}/${judged.length}` : "–"}`);
+  });
+}
+
+function problemView({ problem, samples, pattern }) {
+  const gold = problem.gold === null ? [] : [element("span", "gold", `Answer: ${problem.gold}`)];
+  const question = element("span", "question", highlighted(problem.question, pattern));
+  const summary = element("summary", "", question, element("span", "chips", ...gold, ...scoreChips(problem)));
+  const view = element("details", "problem", summary);
+  const fill = () => view.append(
+    element("p", "about", `Problem ${problem.id}`),
+    element("div", "responses", ...distinct(samples).map((sample) => sampleView(sample, pattern))),
+  );
+  view.addEventListener("toggle", fill, { once: true });
+  return view;
+}
+
+function showMore() {
+  byId("problems").append(...waiting.splice(0, PAGE).map(problemView));
+  byId("next").hidden = waiting.length === 0;
+}
+
+function filter() {
+  const pattern = searchPattern();
+  const model = controls.model.value;
+  const verdict = controls.verdict.value;
+  waiting = sets[controls.set.value].problems.flatMap((problem) => {
+    const asked = !pattern || pattern.test(problem.question) || problem.id === controls.search.value.trim();
+    const samples = problem.samples.filter((sample) =>
+      (!model || sample.model === model)
+      && (!verdict || (verdict === "truncated" ? sample.truncated : sample.verdict === verdict))
+      && (asked || pattern.test(sample.text)));
+    return samples.length ? [{ problem, samples, pattern }] : [];
+  });
+  const total = waiting.reduce((sum, found) => sum + found.samples.length, 0);
+  byId("count").textContent = total
+    ? `${counted(total, "sample")} of ${counted(waiting.length, "problem")}`
+    : "No sample matches.";
+  byId("problems").replaceChildren();
+  showMore();
+}
+
+function chooseSet() {
+  const models = sets[controls.set.value].models.map((model) => new Option(model, model));
+  controls.model.replaceChildren(new Option("Every model", ""), ...models);
+  filter();
+}
+
+controls.set.append(...sets.map((set, index) => new Option(set.name, index)));
+controls.set.hidden = sets.length === 1;
+controls.set.addEventListener("change", chooseSet);
+for (const control of [controls.search, controls.model, controls.verdict]) control.addEventListener("input", filter);
+byId("next").addEventListener("click", showMore);
+chooseSet();

@@ -1,0 +1,80 @@
+"""Puts the page together. Every value is escaped, and the page's policy lets only its own script run."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import phrases
+from ..comparison import flatten
+from . import curves
+from .browser import browsable
+from .charts import lay_out
+from .funnel import funnel
+from .graph import lay_out_graph
+from .scores import boards
+from .steps import Step
+from .training import training_curves
+
+_FILES = Path(__file__).parent
+
+
+def render(title: str, steps: Sequence[Step], facts: Mapping[str, str] | None = None, notice: str = "") -> str:
+    """`steps` come each after its parents. `facts`, such as the date, and a `notice` go under the title."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FILES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    filters = (phrases.percent, phrases.percent_range, phrases.points, phrases.points_range, phrases.number)
+    environment.filters |= {function.__name__: function for function in (*filters, phrases.counted, duration, settings)}
+    environment.globals |= {
+        "lay_out": lay_out,
+        "conclusion": phrases.conclusion,
+        "protocol_table": phrases.protocol_table,
+    }
+
+    found = boards(steps)
+    plain = [board for board in found if not board.is_scaling]
+    script = (_FILES / "page.js").read_text(encoding="utf-8")
+    return environment.get_template("page.html").render(
+        title=title,
+        notice=notice,
+        facts=facts or {},
+        warnings=[(step, message) for step in steps for message in _warnings(step)],
+        accuracy=[(board, curves.over_training(board, steps)) for board in plain],
+        sampling=[(board, charts) for board in plain if (charts := curves.over_samples(board))],
+        scaling=[(board, curves.over_reasoning(board)) for board in found if board.is_scaling],
+        graph=lay_out_graph(steps),
+        funnel=funnel(steps),
+        trainings=[training for step in steps if (training := training_curves(step))],
+        samples=browsable(plain or found),
+        style=(_FILES / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def settings(values: dict[str, Any]) -> list[tuple[str, str]]:
+    pairs = ((name, value) for name, value in flatten(values) if value is not None and value != [])
+    return [(name, json.dumps(value, ensure_ascii=False, default=str)) for name, value in pairs]
+
+
+def _warnings(step: Step) -> list[str]:
+    """A resumed stage reports again none of the monitor warnings that its metrics still hold."""
+    alarms = [text for _, text in step.alarms()]
+    gone = ["Its artifact has been removed, so this page lacks its figures."] if step.kind and not step.folder else []
+    return list(dict.fromkeys([*alarms, *step.warnings, *gone]))

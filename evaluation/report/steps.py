@@ -1,0 +1,33 @@
+"""What the page is made from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...core.artifact import ArtifactKind
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished stage, or a model from outside."""
+
+    name: str
+    makes: ArtifactKind
+    digest: str
+    kind: str | None = None  # None for a model from outside
+    source: str = ""  # the file, hub id or server that it came from
+    parents: dict[str, str] = field(default_factory=dict)  # from an input as written (`rl@300`) to its step (`rl`)
+    folder: Path | None = None  # None once `gc` has removed it
+    config: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    seconds: float | None = None
+
+    def alarms(self) -> list[tuple[int, str]]:
+        """The step and text of each monitor warning. A user's own stage may keep anything under that name."""
+        stored = self.metrics.get("warnings")
+        return [
+            (warning["step"], f"Step {warning['step']}: {warning['message']}")
+            for warning in (stored if isinstance(stored, list) else [])
+            if isinstance(warning, dict) and {"step", "message"} <= warning.keys()
+        ]
