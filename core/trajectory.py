@@ -21,6 +21,7 @@ class Trajectory:
     versions: list[int] = field(default_factory=list)  # steps that the sampling policy had been trained for
     engine_logprobs: list[float] = field(default_factory=list)
     old_logprobs: list[float] = field(default_factory=list)  # empty when the update's own pass supplies them
+    reference_logprobs: list[float] = field(default_factory=list)
     advantages: list[float] = field(default_factory=list)
     confident_run: int = 0  # for the early stop on repetition
     finish: Finish | None = None  # None while segments remain
@@ -28,6 +29,10 @@ class Trajectory:
     verdict: Verdict | None = None  # None where the problem has no verifier
     reward: float = 0.0
     reward_terms: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def example(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.prompt_ids, tuple(self.token_ids)
 
     @property
     def truncated(self) -> bool:

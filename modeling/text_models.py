@@ -19,7 +19,7 @@ def open_text_model(model: Artifact, resources: Resources, memo: Path, report: R
         if model.server:
             from .server import ServerModel
 
-            return ServerModel(model.server)
+            return ServerModel(model.server, model.prompt_format())
         from .engines.local import open_engine
         from .local_text_model import LocalTextModel
         from .prompter import Prompter

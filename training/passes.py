@@ -44,7 +44,7 @@ class Passes:
     def _own_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         tokens = sum(len(prompt) + len(response) for prompt, response in examples)
         budget = min(self.budget, -(-tokens // self.world.size)) if self.world.size > 1 else self.budget
-        batches = micro_batches(examples, budget, packs=self.network.packs)
+        batches = micro_batches(examples, budget, packs=self.network.packs) or [[]]
         batches += [[]] * (-len(batches) % self.world.size)
         return batches[self.world.rank :: self.world.size]
 

@@ -1,0 +1,96 @@
+"""Reinforcement learning against verifiers."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field, model_validator
+
+from ..core.errors import InputError
+from ..core.problem import Problem
+from ..core.settings import ProblemsRef
+from ..training.rl.settings import RlSettings
+from .base import Inputs, Metrics, Stage, StageConfig
+from .context import Context
+from .trainers import open_session, without_length
+
+if TYPE_CHECKING:
+    from ..modeling.prompter import Prompter
+    from ..training.rl.prompts import Refresh
+
+
+class RlConfig(StageConfig, RlSettings):
+    """Train a model on its own responses. With no further settings it is GRPO."""
+
+    problems: ProblemsRef = Field(description="The problems to train on.")
+
+    @model_validator(mode="after")
+    def _validation_is_held_out(self) -> Self:
+        if self.validation and self.validation.problems == self.problems:
+            raise ValueError("`validation.problems` are the training problems.\n  Name a held-out split.")
+        return self
+
+    def checkpoint_steps(self) -> list[int]:
+        return self.checkpoints.addressable(self.steps)
+
+    def has_best_checkpoint(self) -> bool:
+        return self.validation is not None and self.steps >= self.validation.every
+
+    def growth(self) -> tuple[StageConfig, int]:
+        critic = self.critic.optimizer if self.critic and not self.critic.optimizer.horizon else None
+        scheduled = any(part and part.schedule != "constant" for part in (self.reward.perplexity, critic))
+        return without_length(self, self, self.steps, uses_horizon=scheduled)
+
+
+def run(config: RlConfig, inputs: Inputs, context: Context) -> Metrics:
+    from ..training.rl.loop import Task, train_rl
+    from ..verifiers.grader import Grader
+
+    session = open_session(config, inputs, context)
+    prompter = session.prompter()
+    problems = _usable(config.problems, config, inputs, prompter, context)
+    held_out = _usable(config.validation.problems, config, inputs, prompter, context) if config.validation else []
+    if seen := len({problem.question for problem in held_out} & {problem.question for problem in problems}):
+        context.report.warn(f"{seen:,} validation problems are also trained on. Decontaminate against them in `clean`.")
+    unverifiable = sum(problem.verifier is None for problem in problems) if not config.verifier.use else 0
+    if unverifiable and not (config.reward.models or config.reward.judge or config.reward.custom):
+        context.report.warn(
+            f"{unverifiable:,} problems have no verifier, and no reward model, judge or function scores their answers."
+        )
+    refresh = _refresh(config, problems, held_out, inputs)
+    with Grader(config.verifier, prompter.format, context) as grader:
+        grader.prepare([problem for problem in (*problems, *held_out) if problem.verifier or config.verifier.use])
+        return train_rl(config, Task(problems, held_out, refresh, prompter, grader, context), session)
+
+
+def _usable(name: str, config: RlConfig, inputs: Inputs, prompter: "Prompter", context: Context) -> list[Problem]:
+    """Tries every prompt now, so that an overlong one does not end the run days later."""
+    from ..data_pipeline import read_problems
+
+    problems, limit = read_problems(inputs[name].path), max(config.limits())
+    fitting = [problem for problem in problems if prompter.prompt(prompter.format.messages(problem), limit)]
+    if not fitting:
+        raise InputError(
+            f"`{name}` has {len(problems):,} problems, and none whose prompt fits beside {limit:,} response tokens.",
+            fix="Lower `max_tokens`, or check the stage that made them.",
+        )
+    if len(fitting) < len(problems):
+        context.report.warn(f"Left out {len(problems) - len(fitting):,} overlong prompts of `{name}`.")
+    return fitting
+
+
+def _refresh(config: RlConfig, problems: list[Problem], held_out: list[Problem], inputs: Inputs) -> "Refresh | None":
+    from ..data_pipeline import read_problems
+    from ..data_pipeline.fresh import fresh_problems
+
+    if config.fresh is None:
+        return None
+    if not any("generator" in problem.metadata for problem in problems):
+        raise InputError(
+            f"`fresh` draws from generators, and no problem of `{config.problems}` was generated.",
+            fix="Load generated problems, or remove `fresh`.",
+        )
+    tests = [problem for name in config.fresh.avoid for problem in read_problems(inputs[name].path)]
+    return partial(fresh_problems, avoid={problem.question for problem in (*held_out, *tests)})
+
+
+STAGE = Stage(RlConfig, run, makes="model", holds="training")

@@ -1,0 +1,1 @@
+"""The one RL loop. Every method is a choice of its settings."""

@@ -1,0 +1,92 @@
+"""Losses per token. The tokens of a micro-batch lie end to end, with no padding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .settings import KlEstimator, LossSettings, MasteredMask, Reduction
+
+_LOG_RATIO_LIMIT = 20.0  # keeps exp() finite
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What an objective sees. Each tensor has one entry per response token."""
+
+    logprobs: Tensor  # with gradient
+    old_logprobs: Tensor
+    advantages: Tensor
+    entropy: Tensor  # with gradient, over the whole vocabulary
+    response: Tensor  # which response of the micro-batch the token is in
+
+    @property
+    def ratio(self) -> Tensor:
+        return (self.logprobs - self.old_logprobs).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT).exp()
+
+    def response_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean of `values` over its response."""
+        counts = self.response.bincount()
+        return (values.new_zeros(len(counts)).index_add(0, self.response, values) / counts)[self.response]
+
+
+def clipped_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    """PPO's objective, which GRPO and DAPO share."""
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+
+
+def cispo_loss(tokens: Tokens, cap: float) -> Tensor:
+    """MiniMax-M1: cap the importance weight, so that no token loses its gradient. With no cap it is REINFORCE."""
+    return -tokens.ratio.detach().clamp(max=cap) * tokens.advantages * tokens.logprobs
+
+
+def sequence_ratio(tokens: Tokens) -> Tensor:
+    """GSPO: the geometric mean of a response's ratios. Each token carries its own part of the gradient."""
+    mean = tokens.response_mean((tokens.logprobs - tokens.old_logprobs).detach())
+    return (mean.clamp(max=_LOG_RATIO_LIMIT) + (tokens.logprobs - tokens.logprobs.detach())).exp()
+
+
+def policy_loss(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """The loss of each token, and whether a clip or cap acted on it."""
+    if settings.kind in ("cispo", "reinforce"):
+        cap = 1 + settings.upper_clip if settings.kind == "cispo" else torch.inf
+        return cispo_loss(tokens, cap), tokens.ratio > cap
+    ratio = sequence_ratio(tokens) if settings.kind == "gspo" else tokens.ratio
+    loss = clipped_loss(ratio, tokens.advantages, settings.clip_low, settings.upper_clip)
+    return loss, loss > -ratio * tokens.advantages
+
+
+def kl_loss(tokens: Tokens, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
+    difference = (tokens.logprobs - reference_logprobs).clamp(-_LOG_RATIO_LIMIT, _LOG_RATIO_LIMIT)
+    if estimator == "k2":
+        return difference**2 / 2
+    k3 = (-difference).expm1() + difference
+    return k3 * tokens.ratio if estimator == "weighted_k3" else k3
+
+
+def mismatch_weights(trainer_logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, from the engine's distribution to the trainer's under the same weights."""
+    return (trainer_logprobs - engine_logprobs).detach().exp().clamp(max=cap)
+
+
+def mastered(tokens: Tokens, correct: Tensor, settings: MasteredMask) -> Tensor:
+    """UloRL: near-certain tokens of right responses whose own mean entropy is below the target."""
+    sure = correct & (tokens.logprobs.detach().exp() >= settings.probability)
+    if settings.target_entropy is None:
+        return sure
+    return sure & (tokens.response_mean(tokens.entropy.detach()) < settings.target_entropy)
+
+
+def response_weights(lengths: list[int], limits: list[int], reduction: Reduction) -> list[float]:
+    """The weight of each response's tokens. It spans the whole update, so that micro-batch losses simply add up."""
+    if reduction == "token":
+        return [1 / max(sum(lengths), 1)] * len(lengths)
+    divisors = {"response": lengths, "fixed": limits, "sum": [1] * len(lengths)}[reduction]
+    return [1 / (len(lengths) * max(divisor, 1)) for divisor in divisors]
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    error = (values - returns) ** 2
+    if clip is not None:
+        error = torch.maximum(error, (old_values + (values - old_values).clamp(-clip, clip) - returns) ** 2)
+    return error / 2

@@ -1,0 +1,54 @@
+"""The reference policy: a copy of the trained weights that stays, follows as an average, or is reset."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...modeling.networks import Example
+from ..checkpoints import State
+from ..driver import best_step
+from ..monitors import History
+from ..passes import Passes
+from .settings import ReferenceSettings
+
+
+class Reference:
+    """It borrows the policy's network, so under LoRA it costs only the adapters, and under ZeRO-3 one more shard."""
+
+    def __init__(self, settings: ReferenceSettings, passes: Passes, state: State | None) -> None:
+        self.settings, self.passes, self.learner = settings, passes, passes.learner
+        self.weights: dict[str, Tensor] = {}
+        if settings.kl and state and state.has_tensors("reference"):
+            self.weights = {name: self.learner.to_local(name, whole) for name, whole in state.read_tensors("reference")}
+        elif settings.kl:
+            self.weights = {name: self.learner.local(name).clone() for name in self.learner.trained}
+
+    def logprobs(self, examples: Sequence[Example], temperature: float) -> list[Tensor]:
+        with self.learner.wearing(self.weights):
+            return self.passes.score(examples, temperature=temperature)
+
+    def follow(self) -> None:
+        if self.settings.ema:
+            for name, weight in self.weights.items():
+                weight.lerp_(self.learner.local(name), 1 - self.settings.ema)
+
+    def reset(self) -> None:
+        for name, weight in self.weights.items():
+            weight.copy_(self.learner.local(name))
+        if self.settings.reset_optimizer:
+            self.learner.reset_optimizer()
+
+    def save(self, state: State) -> None:
+        if self.weights:
+            state.write_tensors("reference", ((n, self.learner.to_whole(n, w)) for n, w in self.weights.items()))
+
+
+def reset_is_due(history: History, settings: ReferenceSettings) -> bool:
+    """`history` ends with the step that has just been taken."""
+    if settings.reset_every and len(history) % settings.reset_every == 0:
+        return True
+    if not settings.reset_on_stall or "validation/accuracy" not in history[-1]:
+        return False
+    last_reset = max((int(row["step"]) for row in history if row.get("reference_reset")), default=0)
+    since = history[max(last_reset, best_step(history) or 0) :]
+    return sum("validation/accuracy" in row for row in since) >= settings.reset_on_stall

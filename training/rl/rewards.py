@@ -1,0 +1,134 @@
+"""Adds up each response's reward from named terms."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from statistics import fmean
+
+from ...core.errors import StageError
+from ...core.generation import ModelOpener
+from ...core.prompt_format import PromptFormat
+from ...core.resources import Resources
+from ...core.trajectory import Trajectory
+from ...verifiers.form import follows_format
+from ...verifiers.judge import score_with_judge
+from ...verifiers.language import garbled_share, language_consistency
+from ...verifiers.reward_model import RewardModel
+from ...verifiers.steps import check_steps
+from . import reward_formulas as formulas
+from .reward_settings import BadTextPenalty, ModelReward, RewardSettings
+
+Terms = dict[str, float]  # weighted, so that they add up to the reward
+
+
+class Rewarder:
+    def __init__(
+        self, settings: RewardSettings, prompt_format: PromptFormat, models: ModelOpener, resources: Resources
+    ) -> None:
+        self.settings, self.format, self.models = settings, prompt_format, models
+        self.functions: dict[str, Callable] = {name: term.function.load() for name, term in settings.custom.items()}
+        names = {term.model for term in settings.models.values()}
+        self.reward_models = {name: RewardModel(models.model_folder(name), resources) for name in names}
+
+    def terms(
+        self, batch: Sequence[Trajectory], step: int, horizon: int, visits: Sequence[int] = ()
+    ) -> tuple[list[Terms], dict[str, float]]:
+        """Each response's terms, and metrics. `visits` are the SimHash counts."""
+        settings, metrics = self.settings, {}
+        rows = [self._from_rules(response, settings.is_dense(step)) for response in batch]
+        if judge := settings.judge:
+            questions, texts = [r.problem.question for r in batch], [r.text for r in batch]
+            model = self.models.text_model(judge.model)
+            scores = score_with_judge(model, judge.rubric, questions, texts, judge.max_tokens)
+            metrics["judge_failed"] = fmean(score is None for score in scores)
+            for terms, score in zip(rows, scores, strict=True):
+                terms["judge"] = judge.weight * (judge.fallback if score is None else score)
+        for name, term in settings.models.items():
+            for index, score in self._model_scores(batch, term).items():
+                rows[index][name] = term.weight * score
+
+        # These read the total so far, so they come last and in this order.
+        if bonus := settings.perplexity:
+            weight, capped = formulas.bonus_weight(bonus, (step - 1) / horizon), []
+            for terms, response in zip(rows, batch, strict=True):
+                value, at_cap = formulas.perplexity_bonus(sum(terms.values()), response.surprisal, bonus)
+                terms["perplexity"] = weight * value
+                capped.append(at_cap)
+            metrics["perplexity_capped"] = fmean(capped)
+        if settings.count:
+            for terms, count in zip(rows, visits, strict=True):
+                terms["count"] = settings.count.weight / math.sqrt(count)
+        if settings.bad_text:
+            for terms, response in zip(rows, batch, strict=True):
+                bad = _is_bad_text(response, settings.bad_text)
+                terms.update(dict.fromkeys(terms, 0.0) if bad else {}, bad_text=settings.bad_text.reward * bad)
+        if settings.clip:
+            for terms in rows:
+                total = sum(terms.values())
+                terms["clip"] = min(max(total, -settings.clip), settings.clip) - total
+        return rows, metrics
+
+    def _from_rules(self, response: Trajectory, dense: bool) -> Terms:
+        settings, text, length = self.settings, response.text, len(response.token_ids)
+        reasoning = self.format.split(text)[0]
+        terms: Terms = {}
+        if verdict := response.verdict:
+            credit = verdict.score if dense else float(response.correct)
+            if process := settings.process:
+                gold_steps = len(check_steps(response.problem.reasoning or ""))
+                score = formulas.process_score(check_steps(reasoning), gold_steps)
+                terms["process"] = process.weight * score * (response.correct or not process.needs_right_answer)
+                credit *= score == 1 or not process.strict
+            terms["outcome"] = settings.weight * self._outcome(response, credit)
+        if settings.format:
+            terms["format"] = settings.format.weight * follows_format(text, self.format)
+        if settings.language:
+            terms["language"] = settings.language.weight * language_consistency(reasoning, settings.language.language)
+        if settings.length:
+            terms["length"] = settings.length.weight * formulas.length_reward(text, length, settings.length)
+        if settings.ngram:
+            repeats = sum(formulas.repeated_tokens(response.token_ids, settings.ngram.size))
+            terms["ngram"] = -settings.ngram.penalty * repeats
+        if overlong := settings.overlong:
+            terms["overlong"] = overlong.weight * formulas.overlong_penalty(length, response.limit, overlong.buffer)
+        for name, term in settings.custom.items():
+            if (value := self._call(name, response)) is not None:
+                terms[name] = term.weight * value
+        return terms
+
+    def _outcome(self, response: Trajectory, credit: float) -> float:
+        settings = self.settings
+        if settings.cosine:
+            length = response.limit if response.truncated else len(response.token_ids)
+            return formulas.cosine_reward(credit, length, response.limit, settings.cosine)
+        if settings.no_answer is not None and not credit and response.verdict and response.verdict.answer is None:
+            return settings.no_answer
+        return settings.wrong + (settings.right - settings.wrong) * credit
+
+    def _model_scores(self, batch: Sequence[Trajectory], term: ModelReward) -> dict[int, float]:
+        conversations = {}
+        for index, response in enumerate(batch):
+            if term.problems == "all" or response.verdict is None:
+                shown = response.text if term.sees == "all" else self.format.split(response.text)[1] or ""
+                conversations[index] = [*response.problem.messages(), {"role": "assistant", "content": shown}]
+        scores = self.reward_models[term.model].score(list(conversations.values())) if conversations else []
+        return dict(zip(conversations, scores, strict=True))
+
+    def _call(self, name: str, response: Trajectory) -> float | None:
+        place, fix = self.settings.custom[name].function, "Correct the function and run again."
+        try:
+            value = self.functions[name](response.problem, response.text, response.verdict)
+        except Exception as error:
+            message = f"The reward `{name}` raised {type(error).__name__}: {error}, on {response.text[:200]!r}."
+            raise StageError(message, place=place, fix=fix) from error
+        if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+            raise StageError(f"The reward `{name}` returned {value!r:.80}, not a finite number.", place=place, fix=fix)
+        return None if value is None else float(value)
+
+
+def _is_bad_text(response: Trajectory, settings: BadTextPenalty) -> bool:
+    return (
+        response.truncated
+        or formulas.loops(response.token_ids, settings.ngram, settings.times)
+        or garbled_share(response.text, settings.language) > settings.garbled
+    )
