@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 Ids = tuple[int, ...]
-# (layer, query, key, value, scale) -> output. Inputs are [batch, heads, tokens, dim], the output [batch, tokens, heads, dim].
+# (layer, query, key, value, scale) -> output.
+# The inputs are [batch, heads, tokens, dim], and the output is [batch, tokens, heads, dim].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
 ATTENTION = "longthink"

@@ -20,3 +20,11 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("needs the public data files; set LONGTHINK_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A cold-started model that thinks for a random while and then guesses, with problems that it can learn."""
+    from support.training import make_toy
+
+    return make_toy(tmp_path_factory.mktemp("toy"))

@@ -61,18 +61,21 @@ def _sudden(history: History, settings: MonitorSettings) -> Iterator[tuple[Monit
     if now.get("non_finite"):
         yield (
             "non_finite",
-            "The loss or its gradient is not finite, so the update was skipped. Lower the learning rate, and check any reward or objective of your own.",
+            "The loss or its gradient is not finite, so the update was skipped. "
+            "Lower the learning rate, and check any reward or objective of your own.",
         )
     recent = [row["kl"] for row in history[-1 - settings.window : -1] if "kl" in row]
     if recent and now.get("kl", 0) > settings.kl_spike * max(median(recent), 0.02):
         yield (
             "kl_spike",
-            f"KL jumped to {now['kl']:.3g} from about {median(recent):.3g}. Lower the learning rate, or raise `reference.kl`.",
+            f"KL jumped to {now['kl']:.3g} from about {median(recent):.3g}. "
+            "Lower the learning rate, or raise `reference.kl`.",
         )
     if now.get("engine_gap", 0) > settings.engine_gap:
         yield (
             "engine_gap",
-            f"The engine's and the trainer's log-probabilities differ by {now['engine_gap']:.3g} a token. Try `fp32_head: true`, or fp32 precision.",
+            f"The engine's and the trainer's log-probabilities differ by {now['engine_gap']:.3g} a token. "
+            "Try `fp32_head: true`, or fp32 precision.",
         )
 
 
@@ -106,7 +109,8 @@ def _trends(history: History, settings: MonitorSettings) -> Iterator[tuple[Monit
     if start and now is not None and now < settings.entropy_collapse * start and (_mean(recent, "accuracy") or 0) < 0.8:
         yield (
             "entropy_collapse",
-            f"Entropy fell from {start:.3g} to {now:.3g} with problems still unsolved. Try `mask_mastered`, a wider `clip_high` or a higher temperature.",
+            f"Entropy fell from {start:.3g} to {now:.3g} with problems still unsolved. "
+            "Try `mask_mastered`, a wider `clip_high` or a higher temperature.",
         )
 
     validations = [row["validation/accuracy"] for row in history if "validation/accuracy" in row]
@@ -116,5 +120,6 @@ def _trends(history: History, settings: MonitorSettings) -> Iterator[tuple[Monit
         how = "longer" if longer else "more repetitive"
         yield (
             "reward_hacking",
-            f"Reward is rising and responses are getting {how}, while accuracy is flat. Read the rollouts, and lower the weight of what pays for it.",
+            f"Reward is rising and responses are getting {how}, while accuracy is flat. "
+            "Read the rollouts, and lower the weight of what pays for it.",
         )

@@ -29,7 +29,7 @@ class PolicyUpdate:
         return bool(self.kl_in_loss or self.settings.loss.entropy_bonus or self.objective) or any(response.advantages)
 
     def take(self, batch: Sequence[Trajectory], lr: float, version: int) -> dict[str, float]:
-        """Responses that give no gradient get no pass, but count in the denominator. `version` is the newest policy's."""
+        """A response that gives no gradient gets no pass, but counts in the denominator."""
         lengths, limits = [sum(response.trains) for response in batch], [response.limit for response in batch]
         weights = response_weights(lengths, limits, self.settings.loss.reduction)
         active = [(r, weight) for r, weight in zip(batch, weights, strict=True) if self.gives_gradient(r)]

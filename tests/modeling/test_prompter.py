@@ -1,0 +1,77 @@
+"""One prompt format, for every kind of template."""
+
+import pytest
+from tokenizers import processors
+from transformers import AutoTokenizer
+
+from longthink.core import InputError, Problem, PromptFormat
+from longthink.modeling.prompter import Prompter
+from longthink.training.sft import text_examples, trace_examples
+from longthink.verifiers.form import follows_format
+from support.models import save_tiny_model
+
+TRACE = Problem("p", "1+1?", "2", reasoning="one and one")
+# As the distilled R1 models' does, this template cuts the reasoning from past turns and writes the opening tag itself.
+STRIPPING = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}<|turn|>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]<think>\n{% endif %}"
+)
+
+
+def prompter_for(folder, template=None, window=128, **settings):
+    save_tiny_model(folder, window=window)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"bos_token": "<|bos|>", "additional_special_tokens": ["<|turn|>"]})
+    bos = [("<|bos|>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=bos)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return Prompter(folder, PromptFormat(**settings))
+
+
+def decoded(prompter, trace=TRACE):
+    (example,), _ = trace_examples([trace], prompter, None)
+    return tuple(prompter.tokenizer.decode(ids) for ids in example)
+
+
+def test_a_base_model_gets_the_plain_format_and_learns_to_stop(tmp_path):
+    assert decoded(prompter_for(tmp_path, system="Think.", instruction=" Box it.")) == (
+        "<|bos|>Think.\n\nUser: 1+1? Box it.\nAssistant:",
+        "<think>\none and one\n</think>\n\\boxed{2}<|end|>",
+    )
+
+
+def test_a_template_that_strips_and_prefills_loses_no_reasoning_and_adds_no_second_bos_or_tag(tmp_path):
+    prompter = prompter_for(tmp_path, STRIPPING)
+    assert decoded(prompter) == (
+        "<|bos|>[user]1+1?<|turn|>[assistant]<think>\n",
+        "one and one\n</think>\n\\boxed{2}<|turn|>",
+    )
+    prompt = prompter.prompt(TRACE.messages(), 8)
+    assert follows_format(prompt.prefill + prompter.decode(prompter.target(TRACE, prompt)), prompter.format)
+
+
+def test_a_general_chat_is_taught_without_think_tags(tmp_path):
+    assert decoded(prompter_for(tmp_path), Problem("p", "Hi", conclusion="Hello.", verifier=None))[1] == "Hello.<|end|>"
+
+
+def test_an_overlong_prompt_is_an_error_is_dropped_or_loses_its_middle(tmp_path):
+    long = [{"role": "user", "content": "a" * 50 + "z" * 50}]
+    with pytest.raises(InputError, match="overlong_prompt"):
+        prompter_for(tmp_path / "a").prompt(long, 88)
+    assert prompter_for(tmp_path / "b", overlong_prompt="drop").prompt(long, 88) is None
+    cutter = prompter_for(tmp_path / "c", overlong_prompt="cut")
+    assert cutter.decode(cutter.prompt(long, 88).ids) == "<|bos|>User: " + "a" * 13 + "z" * 9 + "\nAssistant:"
+
+
+def test_an_overlong_trace_is_counted_and_never_cut(tmp_path):
+    rows = [TRACE, Problem("long", "q", "1", reasoning="x" * 200), Problem("bare", "q")]
+    examples, skipped = trace_examples(rows, prompter_for(tmp_path), None)
+    assert (len(examples), skipped) == (1, {"overlong_trace": 1, "no_response": 1})
+
+
+def test_mid_training_predicts_every_token_of_a_long_text_once(tmp_path):
+    prompter, text = prompter_for(tmp_path), "The quick brown fox jumps."
+    examples, _ = text_examples([Problem("t", "", conclusion=text, verifier=None)], prompter, max_length=8)
+    assert prompter.tokenizer.decode([token for _, response in examples for token in response]) == text + "<|end|>"
+    assert max(len(prompt) + len(response) for prompt, response in examples) == 8
