@@ -18,6 +18,7 @@ COMMANDS: tuple[str, ...] = (
     "report",
     "inspect",
     "clean",
+    "verify",
 )
 
 
