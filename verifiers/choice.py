@@ -26,7 +26,8 @@ _LETTER = re.compile(
 _JOINER = re.compile(r"[ ).]*(?:(?:[,/&;(]|\b(?:or|and|maybe|perhaps|possibly)\b) *)+(?:option +)?", re.IGNORECASE)
 _ALTERNATIVE = re.compile(r"\b(?:or|maybe|perhaps|possibly|(?:could|might|may) (?:also )?be) +(?:option +)?", re.I)
 _NAMED = re.compile(
-    r"(?<!not )\b(?:[Oo]ption|[Cc]hoice) \(?([A-Z])\b|(?<![\w)])(?<!not )\(([A-Z])\)|\b([A-Z]) is (?:the )?(?:correct|right|best|answer)"
+    r"(?<!not )\b(?:[Oo]ption|[Cc]hoice) \(?([A-Z])\b|(?<![\w)])(?<!not )\(([A-Z])\)"
+    r"|\b([A-Z]) is (?:the )?(?:correct|right|best|answer)"
 )
 _REJECTED = re.compile(r"\)? (?:is|are) (?:not|wrong|incorrect)")
 _LISTED = re.compile(r"^ *\(?([A-Z])[).:] ", re.MULTILINE)

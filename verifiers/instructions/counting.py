@@ -3,38 +3,8 @@
 import re
 
 _ENDING = re.compile(r"(?<![.!?])[.!?]+[\"'”’)\]*_]*(?=\s|\Z)")
-_ABBREVIATIONS = frozenset(
-    [
-        "mr",
-        "mrs",
-        "ms",
-        "dr",
-        "prof",
-        "sr",
-        "jr",
-        "st",
-        "mt",
-        "vs",
-        "inc",
-        "co",
-        "corp",
-        "ltd",
-        "gen",
-        "sen",
-        "rep",
-        "gov",
-        "lt",
-        "col",
-        "ave",
-        "ft",
-        "jan",
-        "feb",
-        "aug",
-        "sept",
-        "oct",
-        "nov",
-        "dec",
-    ]
+_ABBREVIATION = re.compile(
+    "mr|mrs|ms|dr|prof|sr|jr|st|mt|vs|inc|co|corp|ltd|gen|sen|rep|gov|lt|col|ave|ft|jan|feb|aug|sept|oct|nov|dec", re.I
 )
 _INITIALS = re.compile(r"(?:[A-Za-z]\.)+[A-Za-z]|[A-Z]")
 _TOKEN = re.compile(r"\w+(?:[-./&]\w+)*")
@@ -67,4 +37,4 @@ def _ends_a_sentence(before: str, mark: str, after: str) -> bool:
         return True
     word = before.split()[-1].lstrip("(\"'*")
     is_list_number = word.isdigit() and before.rpartition("\n")[2].strip(" *#") == word
-    return not (is_list_number or word.lower() in _ABBREVIATIONS or _INITIALS.fullmatch(word))
+    return not (is_list_number or _ABBREVIATION.fullmatch(word) or _INITIALS.fullmatch(word))

@@ -106,14 +106,14 @@ class _Matcher:
         if "matrix" in kinds and len(kinds) == 2:
             return kinds <= {"matrix", "()", "[]"} and self._in_order(_vector(gold), _vector(answer))
         if kinds == {"list"} and _names_coordinates(gold) != _names_coordinates(answer):
-            return self._in_order(gold.items, answer.items)
+            return self._in_order(_coordinates(gold), _coordinates(answer))
         if kinds == {"set"}:
             return self._covers(gold.items, answer.items) and all(
                 any(self.same(expected, given) for expected in gold.items) for given in answer.items
             )
         if kinds <= {"list", "set"} or kinds <= {"list", "union"}:
             return self._in_any_order(gold.items, answer.items)
-        return (len(kinds) == 1 or kinds == {"list", "()"}) and self._in_order(gold.items, answer.items)
+        return (len(kinds) == 1 or kinds == {"list", "()"}) and self._in_order(_coordinates(gold), _coordinates(answer))
 
     def _in_order(self, gold: Sequence[Shape], answer: Sequence[Shape]) -> bool:
         return len(gold) == len(answer) and all(map(self.same, gold, answer))
@@ -141,6 +141,15 @@ def _interval(relation: Relation) -> Group | None:
 def _names_coordinates(group: Group) -> bool:
     """True for `x = 1, y = 2`, whose order matters, and false for `x = 1, x = 2` and `x_1 = 1, x_2 = 2`."""
     return len({item.name.partition("_")[0] for item in group.items if isinstance(item, Relation) and item.name}) > 1
+
+
+def _coordinates(group: Group) -> Sequence[Shape]:
+    """`y = 2, x = 1` is the point (1, 2). Other names have no customary order, and stay as they were given."""
+    named = {item.name: item for item in group.items if isinstance(item, Relation) and item.name}
+    for order in ("xyz"[: len(group.items)], "abcd"[: len(group.items)]):
+        if len(order) == len(group.items) and named.keys() == set(order):
+            return [named[name] for name in order]
+    return group.items
 
 
 def _vector(group: Group) -> Sequence[Shape]:

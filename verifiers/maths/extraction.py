@@ -21,6 +21,7 @@ _MAYBE = r"(?:maybe|perhaps|possibly|it (?:could|might|may) be)"
 _HEDGE_AFTER = re.compile(rf"(?:\\[)\]]|[\s$*.,(]){{0,12}}(?:or,? (?:{_MAYBE} )?|{_MAYBE} )\$?({NUMBER})", re.I)
 _HEDGE_BEFORE = re.compile(rf"(?:either|be|is) \$?({NUMBER})\$?,? or (?:{_MAYBE} )?(?:\\[(\[]|[\s$*])*$", re.I)
 _NEARBY = 80  # characters
+_MAX_ANSWERS = 100
 
 Span = tuple[int, int, str]
 
@@ -83,7 +84,7 @@ def _boxes(text: str) -> list[Span] | None:
 def _last_answers(text: str, spans: list[Span]) -> str:
     """The last answer, with those that are offered beside it. Earlier results and withdrawn answers are left out."""
     answers, first, hedged = [spans[-1][2]], spans[-1][0], False
-    for later, earlier in pairwise(reversed(spans)):
+    for later, earlier in pairwise(reversed(spans[-_MAX_ANSWERS:])):
         gap = text[earlier[1] : later[0]]
         offered = bool(_HEDGE.search(re.split(r"[.!?]\s+(?=\w)", gap[-_NEARBY:])[-1]))
         if not offered and (len(gap) > _NEARBY or _CORRECTION.search(gap) or _DERIVATION.search(gap)):

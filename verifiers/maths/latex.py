@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 _BRACE = re.compile(r"\\[{}\\]|[{}]")
 _NESTING = re.compile(r"\\begin\{\w+\}|\\end\{\w+\}|[()\[\]{}]")
-_WRAPPER = re.compile(r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|underline|mathit|ensuremath|color\{\w+\})\s*\{")
+_WRAPPER = re.compile(r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|underline|mathit|ensuremath|(?:text)?color\{\w+\})\s*\{")
 _TEXT = re.compile(r"\\text\{([^{}]*)\}")
 
 _SYMBOLS = str.maketrans(
@@ -28,6 +28,7 @@ _REWRITES = [
         (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|rm|bf)(?![a-zA-Z])|\\!", ""),
+        (r"\\(?:[lL]arge|LARGE|[hH]uge|small|normalsize)(?![a-zA-Z])|\\color\{\w+\}", ""),
         (r"\\[,;: ]|\\q?quad", " "),
         (r"\\\$|\$|\\[()\[\]]", ""),
         (r"\\[dtc]frac", r"\\frac"),

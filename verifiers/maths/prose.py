@@ -1,6 +1,7 @@
 """The answer of a model that marks none: "The answer is 12", "A: 12", or "so she has 12 apples left"."""
 
 import re
+from itertools import pairwise
 
 from .values import NUMBER_WORDS
 
@@ -12,7 +13,7 @@ _TAIL_CHARS = 2000
 _VALUE = re.compile(
     r"\$\$(?P<a>[^$]+)\$\$|\\\[(?P<b>.+?)\\\]|\\\((?P<c>.+?)\\\)"
     r"|(?<!\\)\$(?P<d>[^$\s](?:[^$\n]*[^$\s\\])?)\$(?!\d)"
-    r"|(?P<e>[-\d]*(?:\\(?:[dt]?frac|sqrt|pi)(?:\{(?:[^{}]|\{[^{}]*\})*\})*)+"
+    r"|(?P<e>[-\d]*(?:\\(?:[dt]?frac|sqrt|pi)(?:\{(?:[^{}]|\{[^{}]*\})*\})*)+(?:/\d+)?"
     rf"|[(\[]{NUMBER}(?:, ?{NUMBER})+[)\]]|(?<![a-zA-Z\d^_]){NUMBER})",
     re.DOTALL,
 )
@@ -21,6 +22,7 @@ _STATEMENT = re.compile(
     r"|^[#* ]*(?:final )?answer[* ]*$|^A:|答案[是为:：]+",
     re.IGNORECASE | re.MULTILINE,
 )
+_ALTERNATIVE = re.compile(r"\b(?:or|alternatively),? (?:maybe |perhaps )?(?:the )?(?:final )?$", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[.!?。])(?<![ap]\.m\.)(?<!\bsq\.)\s+|\n+")
 _ASIDE = re.compile(r",? (?:because|since|which|as|where|when|if)\b|\s\((?=[a-z]{2,} )(?!or )")
 _JOINER = re.compile(
@@ -30,8 +32,8 @@ _JOINER = re.compile(
 )
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[ *$]*$")
 _GIVING_UP = re.compile(
-    r"\b(?:(?:cannot|can't|could not|couldn't|unable to|not able to) (?:be )?(?:determine|tell|solve|find|settle|decide)"
-    r"|(?:do not|don't) know|not sure|give up)",
+    r"\b(?:(?:cannot|can't|could not|couldn't|unable to|not able to) (?:be )?"
+    r"(?:determine|tell|solve|find|settle|decide)|(?:do not|don't) know|not sure|give up)",
     re.IGNORECASE,
 )
 _NOISE = re.compile(r"<<[^<>\n]*>>|<\|\w+\|>|</?[a-z_]+>")  # calculator notes, special tokens and tags
@@ -43,13 +45,16 @@ def stated_answer(text: str, question: str) -> str | None:
     """What follows the last "the answer is". Empty if that denies an answer; None if nothing is stated."""
     text = _tidy(text)
     for statement in reversed(list(_STATEMENT.finditer(text))):
+        offered = _ALTERNATIVE.search(text, max(0, statement.start() - 30), statement.start())
+        if offered and (first := stated_answer(text[: offered.start()], question)):
+            return f"{first} or {stated_answer(text[statement.start() :], question)}"
         sentences = _sentences(text[statement.end() :].lstrip("*_: \n"))
         if not sentences:
             continue
         clause = _ASIDE.split(sentences[0])[0]
         if len(sentences) > 1 and re.match(r"(?:or|maybe|perhaps)\b", sentences[1], re.IGNORECASE):
             clause += " " + sentences[1]
-        if re.match(r"(?:not|unknown|unclear)\b", clause):
+        if re.match(r"(?:not|unknown|unclear|(?:more|less|greater|fewer) than|at least|at most)\b", clause):
             return ""
         if _is_formula(clause):
             return _bare(clause)
@@ -84,7 +89,8 @@ def answer_in_prose(text: str, question: str) -> str | None:
 
 
 def _tidy(text: str) -> str:
-    text = _NOISE.sub("", text[-_TAIL_CHARS:])
+    text = _NOISE.sub("", text[-_TAIL_CHARS:]).replace("π", r"\pi")
+    text = re.sub(r"√\(?(\d+)\)?", r"\\sqrt{\1}", text)
     return _DISPLAY.sub(lambda match: " ".join(match[0].split()), text)
 
 
@@ -120,7 +126,7 @@ def _likeliest(sentence: str, values: list[re.Match[str]], question: str) -> int
 
 def _with_neighbours(sentence: str, values: list[re.Match[str]], chosen: int) -> str | None:
     """The chosen value, with those that "or" or a list ties to it."""
-    gaps = [_JOINER.fullmatch(sentence, a.end(), b.start()) for a, b in zip(values, values[1:], strict=False)]
+    gaps = [_JOINER.fullmatch(sentence, a.end(), b.start()) for a, b in pairwise(values)]
     first = last = chosen
     while first > 0 and gaps[first - 1]:
         first -= 1

@@ -76,7 +76,8 @@ def read(text: str, depth: int = 0) -> Shape:
         return Single(text)
     items = _items(text)
     if len(items) > 1:
-        return Group("list", _read_all(items, depth))
+        shapes = _read_all(items, depth)
+        return (_between(shapes) if re.search(r"\band\b", text) else None) or Group("list", shapes)
     sides, signs = split_outside_brackets(text, _RELATION)
     if signs:
         return _relation(sides, signs, depth)
@@ -95,6 +96,15 @@ def read(text: str, depth: int = 0) -> Shape:
 
 def _read_all(texts: list[str], depth: int) -> tuple[Shape, ...]:
     return tuple(read(text, depth + 1) for text in texts)
+
+
+def _between(shapes: tuple[Shape, ...]) -> Relation | None:
+    """`x > 1 and x < 2` as one chain."""
+    bounds = [shape for shape in shapes if isinstance(shape, Relation) and len(shape.sides) == 2 and shape.interval()]
+    for low, high in (bounds, bounds[::-1]) if len(bounds) == len(shapes) == 2 else ():
+        if low.sides[1] == high.sides[0] and low.sides[1].isalpha():
+            return Relation((*low.sides, high.sides[1]), low.signs + high.signs)
+    return None
 
 
 def _is_name(text: str) -> bool:

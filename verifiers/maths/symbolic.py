@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NoReturn
 
 import sympy
+import sympy.physics.units  # `simplify` would import it later, and it builds its names through `eval`
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex

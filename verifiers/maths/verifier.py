@@ -13,6 +13,10 @@ from .latex import normalise, squeezed
 COPIED = "copies the question"
 
 _REMEMBERED_PAIRS = 50_000
+_ASKS_FOR_A_FORM = re.compile(
+    r"\b(?:simplify|expand|factori?[sz]?e?|rationali[sz]e|evaluate|compute|calculate)\b", re.I
+)
+_FUNCTION = re.compile(r"\\(?:arc)?(?:sin|cos|tan|cot|sec|csc|log|ln|sum|prod|int|lim|lfloor|lceil|binom|gcd|det)")
 
 
 def gold_answer(problem: Problem) -> str:
@@ -80,10 +84,18 @@ def _verdict(problem: Problem, gold: str, answer: str, outcome: Outcome) -> Verd
 
 
 def _copies_the_question(question: str, gold: str, answer: str) -> bool:
-    """`17 + 25` equals 42, but does not answer "What is 17 + 25?"."""
-    if not re.fullmatch(r"-?\d+(?:\.\d+)?", gold) or re.fullmatch(r"-?[\d.,]+", answer):
+    """`17 + 25` equals 42, but does not answer "What is 17 + 25?". Nor does `\\sqrt{75}` answer "Simplify" it."""
+    if not question or gold == answer or re.fullmatch(r"-?[\d.,]+", answer):
         return False
-    written = squeezed(normalise(answer))
+    asked, wanted, written = (squeezed(normalise(text[-MAX_ANSWER_CHARS:])) for text in (question, gold, answer))
+    if "=" in written or written == wanted:
+        return False
+    if _ASKS_FOR_A_FORM.search(question):
+        if not _FUNCTION.search(wanted) and set(_FUNCTION.findall(written)) & set(_FUNCTION.findall(asked)):
+            return True
+        if written in asked and wanted not in asked and re.search(r"[\w)}][-+*^(]|\\sqrt", written):
+            return True
+    if not re.fullmatch(r"-?\d+(?:\.\d+)?", gold):
+        return False
     operators = r"-+*^" if "." in gold.rstrip("0").rstrip(".") else r"-+*^/"
-    is_sum = "=" not in written and re.search(rf"[\d)}}][{operators}][\d(\\{{]", written)
-    return bool(is_sum) and written in squeezed(normalise(question[-MAX_ANSWER_CHARS:]))
+    return bool(re.search(rf"[\d)}}][{operators}][\d(\\{{]", written)) and written in asked

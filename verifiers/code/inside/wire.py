@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, dict, *_CONTAINERS.values())}
 _MAPPINGS = ("Counter", "OrderedDict")
 # Each is rebuilt from the arguments beside it. Their modules load only when one turns up.
 _LIBRARY_VALUES: dict[str, tuple[str, Callable[[Any], list[Any]]]] = {
@@ -89,6 +90,8 @@ class Wire:
             return value if value.bit_length() < 64 else ["int", hex(value)]
         if issubclass(kind, Handle):
             return ["yours", value._number]
+        if kind is type and _TYPES.get(value.__name__) is value:
+            return ["type", value.__name__]
         if issubclass(kind, bytes | bytearray):
             return ["bytes" if issubclass(kind, bytes) else "bytearray", value.hex()]
         if issubclass(kind, dict):
@@ -120,6 +123,7 @@ class Wire:
             return getattr(__import__(_LIBRARY_VALUES[name][0]), name)(*item)
         return {
             "int": lambda: int(item, 16),
+            "type": lambda: _TYPES[item],
             "bytes": lambda: bytes.fromhex(item),
             "bytearray": lambda: bytearray.fromhex(item),
             "array": lambda: __import__("numpy").array(item),
