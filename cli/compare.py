@@ -67,8 +67,9 @@ def _print(benchmark: str, pairing: Pairing, every_flip: bool) -> None:
                 band["problems"],
                 percent(band["a"]),
                 percent(band["b"]),
+                points(band["difference"]),
+                points_range(band["interval"]),
             ]
-            + [points(band["difference"]), points_range(band["interval"])]
             for band in found.by_length
         )
         out.print()

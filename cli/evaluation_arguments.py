@@ -38,7 +38,7 @@ def add_protocol(parser: argparse.ArgumentParser, *, required: bool) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="any other setting: k=[1,8], verifier.strict=true, prompt.system=..., server.concurrency=4, load.split=...",
+        help="any other setting, such as k=[1,8], verifier.strict=true, prompt.system=TEXT or server.retries=9",
     )
 
 

@@ -8,8 +8,8 @@ from ..results import Result, verdicts_of
 from .scores import Board
 
 BUDGET = 6_000_000  # characters of JSON
-LONGEST_TEXT = 20_000
-FEWEST_PROBLEMS = 30  # of each board; to reach it, later samples of a problem are left out first
+LONGEST_TEXT, LONGEST_NOTE = 20_000, 160
+WANTED_PROBLEMS = 30  # of each board; to come near it, later samples of a problem are left out first
 _CHARACTERS_PER_TOKEN, _OVERHEAD = 4, 60
 
 
@@ -27,7 +27,7 @@ def _within(board: Board, budget: int) -> dict[str, Any]:
     problems = {sample.problem: sample for sample in verdicts_of(board.results[0])}
     lengths = [min(_CHARACTERS_PER_TOKEN * result.measures["mean_tokens"], LONGEST_TEXT) for result in board.results]
     one_sample_each = sum(length + _OVERHEAD for length in lengths)
-    each = max(int(budget / one_sample_each / min(FEWEST_PROBLEMS, len(problems))), 1)
+    each = max(int(budget / one_sample_each / min(WANTED_PROBLEMS, len(problems))), 1)
     guess = int(budget / one_sample_each / min(each, board.results[0].measures["samples"]))
     # The names are hashes, so their order is a draw that ignores the verdicts.
     drawn = sorted(problems)[: 2 * guess + 1]
@@ -55,13 +55,13 @@ def _rows(result: Result, problems: list[str], each: int) -> list[tuple[str, lis
     import pyarrow.parquet as pq
 
     table = pq.read_table(result.samples_file, filters=[("problem", "in", problems), ("sample", "<", each)])
-    return [
-        (
-            row["problem"],
-            [row["correct"], row["finish"], row["tokens"], row["answer"], row["reason"], _clip(row["response"])],
-        )
-        for row in table.to_pylist()
-    ]
+    return [(row["problem"], [row["correct"], row["finish"], row["tokens"], *_texts(row)]) for row in table.to_pylist()]
+
+
+def _texts(row: dict[str, Any]) -> list[str | None]:
+    notes = (row["answer"], row["reason"])
+    short = [f"{note[:LONGEST_NOTE]}…" if note and len(note) > LONGEST_NOTE else note for note in notes]
+    return [*short, _clip(row["response"])]
 
 
 def _clip(text: str) -> str:
