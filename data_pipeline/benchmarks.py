@@ -61,9 +61,9 @@ def local_copy(name: str, split: str | None) -> list[Path]:
             raise InputError(f"{COPIES_VARIABLE} names {folder}, which is not a folder.", fix="Correct or unset it.")
         paths = {plain_name(DATA_ENDING.sub("", path.name)): path for path in sorted(folder.iterdir(), reverse=True)}
         for ending in endings:
-            if path := next((paths[stem + ending] for stem in names if stem + ending in paths), None):
-                if path.is_file():
-                    return [path]
+            path = next((paths[stem + ending] for stem in names if stem + ending in paths), None)
+            if path and path.is_file():
+                return [path]
         if path := next((paths[stem] for stem in names if stem in paths and paths[stem].is_dir()), None):
             return local_files(str(path), split=split or benchmark.split)
     return []

@@ -36,18 +36,25 @@ def _by_plain_name(columns: tuple[str, ...]) -> dict[str, str]:
     return {plain_name(column): column for column in reversed(columns)}
 
 
+@functools.lru_cache(maxsize=256)
+def _by_role(columns: tuple[str, ...]) -> dict[str, list[str]]:
+    present = _by_plain_name(columns)
+    return {role: [name for name in names if name in present] for role, names in NAMES.items()}
+
+
 class Cells:
     def __init__(self, row: dict[str, Any], named: dict[str, list[str]]) -> None:
         self.row = row
         self.named = named
         self.columns = _by_plain_name(tuple(row))
+        self._by_role = _by_role(tuple(row))
         self.used: dict[str, list[str]] = {}  # role → columns
         self._taken = {plain_name(name) for names in named.values() for name in names}
 
     def candidates(self, role: str) -> list[str]:
         if role in self.named:
             return self.named[role]
-        found = [self.columns[name] for name in NAMES[role] if name in self.columns and name not in self._taken]
+        found = [self.columns[name] for name in self._by_role[role] if name not in self._taken]
         if role == "answer" and "rewardmodel" in self.columns:
             found.insert(0, self.columns["rewardmodel"] + ".ground_truth")
         return found

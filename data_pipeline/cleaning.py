@@ -9,6 +9,7 @@ from pydantic import Field
 from ..core.problem import Problem
 from ..core.settings import Settings
 from ..verifiers import Grader, usable_answer
+from .bulk import collector_paused
 from .checked import checked
 from .contamination import BenchmarkIndex
 from .duplicates import CONFLICT_FLAG, Duplicates
@@ -45,6 +46,7 @@ def clean_problems(problems: Iterable[Problem], against: Sequence[Sequence[Probl
     return clean(with_unique_ids(problems), against, checked(CleanOptions, **options))
 
 
+@collector_paused()
 def clean(problems: Iterable[Problem], against: Sequence[Sequence[Problem]], options: CleanOptions) -> Sifted:
     benchmarks = BenchmarkIndex(against, options.overlap) if against else None
     kept, dropped = [], []
@@ -62,7 +64,7 @@ def clean(problems: Iterable[Problem], against: Sequence[Sequence[Problem]], opt
                 continue
             text = plain(asked_text(problem))
             text, words = squeezed(text), tokens(text)
-            if benchmarks and (leak := benchmarks.find(text, words)):
+            if benchmarks and (leak := benchmarks.find(problem, text, words)):
                 dropped.append(Dropped(problem, "contaminated", f"holds {leak}"))
             elif options.duplicates == "keep":
                 kept.append(problem)

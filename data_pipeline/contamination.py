@@ -7,106 +7,135 @@ benchmark's problems share is its template, and counts for nothing.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 
 from ..core.problem import Problem
-from .wording import OPERATORS, asked_text, is_number, plain, shingles, squeezed, tokens
+from .answer_keys import differ_in_answer
+from .wording import OPERATORS, asked_text, numbers_in, plain, shingles, squeezed, tokens
 
 _RUN = 5  # tokens
 _SHORT = 16  # below this many tokens one changed word makes another problem, so all of them have to match
+_MIDDLING = 40  # and below this many, so does one changed word together with another answer
 _TEMPLATE_SHARE = 0.02
 _DRAWING = re.compile(r"\[asy\].*?\[/asy\]", re.DOTALL)
 _OPTIONS_OR_TESTS = re.compile(r"\n\nA\. |\nYour code should pass these tests:")
 
-Shingle = tuple[str, ...]
-
 
 @dataclass(frozen=True, slots=True)
 class _Wording:
+    """One way in which a benchmark problem may be written."""
+
+    problem: Problem
     label: str
     words: list[str]
-    own: frozenset[int]  # the positions outside the template
-    numbers: Counter[str]
+    template: set[int]  # positions in `words`
+    numbers: list[str]
 
 
 class BenchmarkIndex:
     def __init__(self, benchmarks: Sequence[Sequence[Problem]], overlap: float) -> None:
         self._overlap = overlap
         self._whole: dict[str, str] = {}
-        self._tiny: dict[Shingle, list[_Wording]] = {}  # too short for a run, so found by their numbers
+        self._tiny: dict[tuple[str, ...], list[_Wording]] = {}  # too short for a run, so found by their numbers
         self._wordings: list[_Wording] = []
-        self._holders: dict[Shingle, list[int]] = {}
+        self._holders: dict[int, list[int]] = {}
         self._fewest_hits: list[float] = []
         for number, problems in enumerate(benchmarks, 1):
             self._add(problems, f"test set {number}" if len(benchmarks) > 1 else "the test set")
 
-    def find(self, text: str, words: list[str]) -> str | None:
-        """Names the problem that is contained. `text` is squeezed, and `words` are its tokens."""
+    def find(self, problem: Problem, text: str, words: list[str]) -> str | None:
+        """Names the benchmark problem that `problem` holds. `text` is its squeezed question, and `words` its tokens."""
         if text in self._whole:
             return self._whole[text]
-        numbers = tuple(filter(is_number, words))
-        for wording in self._tiny.get(numbers, ()):
+        for wording in self._tiny.get(tuple(numbers_in(words)), ()) if self._tiny else ():
             if _stands_in(wording.words, words):
                 return wording.label
-        runs = set(shingles(words, _RUN))
-        hits = Counter(chain.from_iterable(self._holders[run] for run in self._holders.keys() & runs))
-        held = Counter(numbers)
-        for index in sorted(index for index, count in hits.items() if count >= self._fewest_hits[index]):
+        runs = set(_runs(words))
+        hits = Counter(chain.from_iterable(filter(None, map(self._holders.get, runs))))
+        fewest, vocabulary = self._fewest_hits, set(words)
+        for index in sorted([index for index, count in hits.items() if count >= fewest[index]]):
             wording = self._wordings[index]
-            if all(held[n] >= count for n, count in wording.numbers.items()) and self._holds(wording, words, runs):
+            if vocabulary.issuperset(wording.numbers) and self._holds(wording, problem, words, runs):
                 return wording.label
         return None
 
-    def _holds(self, wording: _Wording, words: list[str], runs: set[Shingle]) -> bool:
-        if len(wording.words) < _SHORT or not wording.own:
+    def _holds(self, wording: _Wording, problem: Problem, words: list[str], runs: set[int]) -> bool:
+        own = len(wording.words) - len(wording.template)
+        if len(wording.words) < _SHORT or not own:
             return _stands_in(wording.words, words)
-        starts = (start for start, run in enumerate(shingles(wording.words, _RUN)) if run in runs)
-        covered = wording.own.intersection(chain.from_iterable(range(start, start + _RUN) for start in starts))
-        return len(covered) >= self._overlap * len(wording.own)
+        covered = _covered([run in runs for run in _runs(wording.words)])
+        if len(covered - wording.template) < self._overlap * own or Counter(wording.numbers) - Counter(words):
+            return False
+        if own >= _MIDDLING:
+            return True
+        if differ_in_answer(problem, wording.problem):
+            return _stands_in(wording.words, words)
+        return len(covered) >= self._overlap * len(wording.words)
 
     def _add(self, problems: Sequence[Problem], name: str) -> None:
-        distinct = {asked_text(problem): problem for problem in reversed(problems)}
-        words_of = {text: tokens(plain(text)) for text in distinct}
-        spread = Counter(chain.from_iterable(set(shingles(words, _RUN)) for words in words_of.values()))
-        for text, problem in reversed(distinct.items()):
+        distinct: dict[str, tuple[Problem, list[str]]] = {}
+        for problem in problems:
+            text = plain(asked_text(problem))
+            distinct.setdefault(squeezed(text), (problem, tokens(text)))
+        spread = Counter(chain.from_iterable(set(_runs(words)) for _, words in distinct.values()))
+        common, usual = (
+            {run for run, count in spread.items() if count >= 3 and count >= share * len(distinct)}
+            for share in (_TEMPLATE_SHARE, 0.5)
+        )
+        for text, (problem, words) in distinct.items():
             label = f"problem {problem.id} of {name}"
-            self._whole.setdefault(squeezed(plain(text)), label)
-            self._add_wording(words_of[text], label, spread, len(distinct))
-            # A copy may lack the drawing, the options or the tests. What is left has to be enough to know it by.
-            bare = _DRAWING.sub(" ", _OPTIONS_OR_TESTS.split(problem.spec.get("prompt") or text)[0])
-            if bare != text and len(words := tokens(plain(bare))) >= (_SHORT if problem.verifier == "choice" else 8):
-                self._add_wording(words, label, spread, len(distinct))
+            self._whole.setdefault(text, label)
+            for wording in _wordings(problem, words, usual):
+                runs = _runs(wording)
+                fixed = _covered([run in usual for run in runs])
+                numbers = numbers_in(word for at, word in enumerate(wording) if at not in fixed)
+                template = _covered([run in common for run in runs])
+                self._index(_Wording(problem, label, wording, template, numbers), runs, spread)
 
-    def _add_wording(self, words: list[str], label: str, spread: Counter[Shingle], problems: int) -> None:
-        runs = shingles(words, _RUN)
-
-        def outside_runs_shared_by(share: float) -> frozenset[int]:
-            starts = (start for start, run in enumerate(runs) if spread[run] >= max(3, share * problems))
-            return frozenset(range(len(words))).difference(*(range(start, start + _RUN) for start in starts))
-
-        own = outside_runs_shared_by(_TEMPLATE_SHARE)
-        numbers = Counter(words[at] for at in outside_runs_shared_by(0.5) if is_number(words[at]))
-        wording = _Wording(label, words, own, numbers)
+    def _index(self, wording: _Wording, runs: list[int], spread: Counter[int]) -> None:
         if not runs:
-            if numbers:
-                self._tiny.setdefault(tuple(filter(is_number, words)), []).append(wording)
+            if wording.numbers:
+                self._tiny.setdefault(tuple(numbers_in(wording.words)), []).append(wording)
             return
-        telling = {run for start, run in enumerate(runs) if not own.isdisjoint(range(start, start + _RUN))}
-        telling = telling or {min(runs, key=lambda run: spread[run])}
-        for run in telling:
+        template = wording.template
+        telling = {run for at, run in enumerate(runs) if not template or not template.issuperset(range(at, at + _RUN))}
+        for run in telling or [min(runs, key=spread.__getitem__)]:
             self._holders.setdefault(run, []).append(len(self._wordings))
         self._wordings.append(wording)
         # A run covers five tokens at most, unless the problem repeats it.
-        self._fewest_hits.append(self._overlap * len(own) / _RUN if len(set(runs)) == len(runs) else 1)
+        own, repeats = len(wording.words) - len(template), len(runs) - len(set(runs))
+        self._fewest_hits.append(len(telling) if len(wording.words) < _SHORT else self._overlap * own / _RUN - repeats)
+
+
+def _wordings(problem: Problem, words: list[str], usual: set[int]) -> Iterator[list[str]]:
+    yield words
+    # A copy may lack the drawing, the options or the tests. What is left has to be enough to know it by.
+    text = asked_text(problem)
+    bare = _DRAWING.sub(" ", _OPTIONS_OR_TESTS.split(problem.spec.get("prompt") or text)[0])
+    if bare != text and len(stem := tokens(plain(bare))) >= (_SHORT if problem.verifier == "choice" else 8):
+        yield stem
+    # It may also lack an instruction that the benchmark puts around every question.
+    if usual and (inner := set(range(len(words))) - _covered([run in usual for run in _runs(words)])):
+        core = words[min(inner) : max(inner) + 1]
+        if len(words) - len(core) >= 2 * _RUN:
+            yield core
+
+
+def _runs(words: list[str]) -> list[int]:
+    return list(map(hash, shingles(words, _RUN)))
+
+
+def _covered(chosen_runs: list[bool]) -> set[int]:
+    return {at for start in compress(range(len(chosen_runs)), chosen_runs) for at in range(start, start + _RUN)}
 
 
 def _stands_in(part: list[str], words: list[str]) -> bool:
     """Whole and in order, and not as a piece of a longer formula, as `2+3` is of `2+3+4`."""
 
     def goes_on(edge: str, at: int) -> bool:
-        return 0 <= at < len(words) and words[at] in OPERATORS and (len(edge) == 1 or is_number(edge))
+        return 0 <= at < len(words) and words[at] in OPERATORS and (len(edge) == 1 or edge[0].isdigit())
 
     return any(
         words[start : start + len(part)] == part

@@ -1,16 +1,15 @@
 """Exact and near duplicates. Only problems with the same numbers and operators, in order, are ever compared."""
 
 import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from fractions import Fraction
 
 from ..core.problem import Problem
+from .answer_keys import answer_key, differ_in_answer, has_short_answer
 from .near_duplicates import SimilarTexts, template_of, triples
 from .storage import Dropped
-from .wording import OPERATORS, asked_text, is_number, plain, squeezed, tokens
+from .wording import asked_text, maths_in, plain, tokens
 
 SameAnswer = Callable[[Problem, Problem], bool]
 CONFLICT_FLAG = "conflicts_with"
@@ -39,13 +38,13 @@ class Duplicates:
         if first != key:
             self._copies[first].append(key)
         elif not is_puzzle:
-            self._by_numbers[_digest(*(word for word in words if word in OPERATORS or is_number(word)))].append(key)
+            self._by_numbers[_digest(*maths_in(words))].append(key)
 
     def drop_exact(self) -> Iterator[Dropped]:
         for first, later in self._copies.items():
             group = {key: self.kept[key] for key in (first, *later)}
-            by_answer = {_answer_key(problem): problem for problem in reversed(group.values())}
-            answers = [problem for problem in by_answer.values() if _has_short_answer(problem)]
+            by_answer = {answer_key(problem): problem for problem in reversed(group.values())}
+            answers = [problem for problem in by_answer.values() if has_short_answer(problem)]
             if not all(self._same_answer(answers[0], other) for other in answers[1:]):
                 listed = " | ".join(str(problem.answer)[:60] for problem in reversed(answers[-5:]))
                 for key in group:
@@ -84,38 +83,16 @@ class Duplicates:
                     )
                     continue
                 seen.add(key, text)
-                if alike and _differ_in_answer(problem, other := self.kept[alike[0][0]]):
+                if alike and differ_in_answer(problem, other := self.kept[alike[0][0]]):
                     self.kept[key] = replace(problem, metadata=problem.metadata | {CONFLICT_FLAG: other.id})
 
     def _are_twins(self, a: Problem, b: Problem, similarity: float) -> bool:
         if self._keep_distinct_traces and a.is_trace and (a.reasoning, a.conclusion) != (b.reasoning, b.conclusion):
             return False
-        return _answer_key(a) == _answer_key(b) and (_has_short_answer(a) or similarity >= _SIMILARITY_WITHOUT_ANSWER)
+        return answer_key(a) == answer_key(b) and (has_short_answer(a) or similarity >= _SIMILARITY_WITHOUT_ANSWER)
 
     def _triples(self, key: int) -> frozenset[int]:
         return triples(tokens(plain(asked_text(self.kept[key]))))
-
-
-def _has_short_answer(problem: Problem) -> bool:
-    return problem.answer is not None and problem.verifier not in ("code", "instructions", "puzzle", None)
-
-
-def _differ_in_answer(a: Problem, b: Problem) -> bool:
-    return _has_short_answer(a) and _has_short_answer(b) and _answer_key(a) != _answer_key(b)
-
-
-def _answer_key(problem: Problem) -> str:
-    """Equal keys are equal answers. Telling whether unequal ones are takes the verifier."""
-    if problem.verifier == "instructions":
-        return json.dumps(problem.spec, sort_keys=True)
-    answer = problem.answer or ""
-    if problem.verifier == "choice" and len(answer) == 1:
-        answer = "".join(map(str, problem.spec.get("choices", [])[ord(answer) - ord("A") :][:1])) or answer
-    answer = squeezed(plain(answer))
-    try:
-        return str(Fraction(answer)) if len(answer) < 40 and "e" not in answer else answer
-    except (ValueError, ZeroDivisionError):
-        return answer
 
 
 def _digest(*parts: str) -> bytes:

@@ -11,6 +11,7 @@ from pydantic import Field
 from ..core.errors import InputError
 from ..core.plugins import Plugin
 from ..core.problem import Problem
+from .bulk import collector_paused
 from .layouts import Layout, LayoutOptions
 from .rows import Broken, Row
 from .storage import Dropped, with_unique_ids
@@ -41,6 +42,7 @@ class Loaded:
     notes: list[str] = field(default_factory=list)  # choices that the reader made, and how to make others
 
 
+@collector_paused()
 def load_files(
     files: Iterable[Path],
     options: ReadOptions,
@@ -87,11 +89,9 @@ def load_files(
             break
     layout.finish()
     if not loaded.problems:
-        why = (
-            f"All {len(loaded.dropped):,} rows were dropped, the first as {loaded.dropped[0].reason} ({loaded.dropped[0].detail})"
-            if loaded.dropped
-            else "It has no rows"
-        )
+        why, gone = "It has no rows", loaded.dropped
+        if gone:
+            why = f"All {len(gone):,} rows were dropped, the first as {gone[0].reason} ({gone[0].detail})"
         raise InputError(
             f"There are no problems here. {why.rstrip('.')}.",
             place=str(file),

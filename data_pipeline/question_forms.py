@@ -17,10 +17,12 @@ _ASKS = re.compile(
     re.IGNORECASE,
 )
 _QUESTION = re.compile(r"\b(?:what|how|which|who|when|where)\b[^.?\n]{0,300}\?", re.IGNORECASE)
+_QUOTED = re.compile(r'["“][^"“”]{0,400}["”]')
 _PROOF = re.compile(
     r"(?:^|[.,;:)$\n]\s*|\b(?:and|then|please) )(?:prove\b|show that\b|demonstrate that\b|give a proof\b)|证明|求证",
     re.IGNORECASE,
 )
+_PROOF_HINTS = ("prove", "show that", "demonstrate", "proof", "证")  # far quicker to look for than the pattern
 _TRUE_FALSE = re.compile(r"\btrue or false\b|\btrue/false\b|\byes or no\b", re.IGNORECASE)
 _BINARY_ANSWER = re.compile(r"\W*(?:text\w*\W*)?(?:true|false|yes|no)\W*", re.IGNORECASE)
 _LETTER_ANSWER = re.compile(r"\W*(?:text\w*\W*)?[A-Ea-e]\W*")
@@ -37,25 +39,27 @@ def form_of(problem: Problem) -> Form | None:
         return "multiple_choice"
     if _has_parts(question):
         return "multi_part"
-    if _PROOF.search(question):
+    if any(map(question.lower().__contains__, _PROOF_HINTS)) and _PROOF.search(question):
         return "proof"
-    if _BINARY_ANSWER.fullmatch(answer[:40]) or (len(answer) < 2 and _TRUE_FALSE.search(question)):
+    if _BINARY_ANSWER.fullmatch(answer[:40]) or (answer.upper() in ("", "T", "F") and _TRUE_FALSE.search(question)):
         return "true_false"
     return None
 
 
 def _has_options(question: str, answer: str) -> bool:
+    is_letter = _LETTER_ANSWER.fullmatch(answer[:40])
+    if not is_letter and not any(mark in question for mark in ("D)", "\nD.", "\nD:")):
+        return False
     letters = "".join("".join(found) for found in _OPTION.findall(question)).upper()
     # Geometry ends sentences with `A.`, `B.` and `C.` too, so bare letters need an answer that is one.
-    if _LETTER_ANSWER.fullmatch(answer[:40]):
-        return "ABC" in letters or "AB" in letters[-2:]
-    return "ABCD" in letters and bool(re.search(r"\(D\)|\bD\)|\nD[.:]", question))
+    return "ABC" in letters or letters.endswith("AB") if is_letter else "ABCD" in letters
 
 
 def _has_parts(question: str) -> bool:
-    marks = [(mark[1] or mark[2], mark.end()) for mark in _PART.finditer(question)]
+    may_have_marks = any(mark in question for mark in ")）\n")
+    marks = [(mark[1] or mark[2], mark.end()) for mark in _PART.finditer(question)] if may_have_marks else []
     for (first, start), (second, end), (_, stop) in zip(marks, marks[1:], [*marks[2:], ("", None)], strict=False):
         # Numbered conditions look like parts, but the first of them asks nothing.
         if _FIRST_PARTS.get(first) == second and _ASKS.search(question[start:end]) and _ASKS.search(question[end:stop]):
             return True
-    return question.count("?") > 1 and len(_QUESTION.findall(question)) > 1
+    return question.count("?") > 1 and len(_QUESTION.findall(_QUOTED.sub("", question))) > 1

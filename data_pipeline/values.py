@@ -1,6 +1,7 @@
 """Cells as text and as JSON, with nothing guessed about their type."""
 
 import datetime
+import functools
 import json
 import math
 import re
@@ -87,6 +88,7 @@ def structured(value: Any) -> Any:
         return parsed if isinstance(parsed, list | dict) else value
 
 
+@functools.lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
     """`Final Answer`, `finalAnswer` and `final_answer` are one name."""
     return re.sub(r"[\W_]+", "", column).casefold()

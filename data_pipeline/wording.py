@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 
 from ..core.problem import Problem
 
@@ -41,14 +42,18 @@ _GROUP = r"\s*(\{(?:[^{}]|\{[^{}]{0,200}\}){0,200}+\}|\w)"
 _FRACTION = re.compile(rf"\\frac{_GROUP}{_GROUP}")
 _LONE_GROUP = re.compile(r"\{\s*([\w.°]*)\s*\}")
 _THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?!\d)")
+# These start with a literal and look behind from there, which lets the engine skip ahead.
+_MAYBE_GROUPED = re.compile(r",\d{3}")
 _IDLE_ZEROS = re.compile(r"\.0+(?!\d)(?<=0)")
-_BARE_POINT = re.compile(r"(?<=[ (=])\.(?=\d)")
-_HYPHEN = re.compile(r"-(?<=[a-z]{2}-)(?=[a-z])|-(?=[a-z]{4})(?<=\d-)")
+_BARE_POINT = re.compile(r"\.(?=\d)(?<![^ (=]\.)")
+_BETWEEN_NUMBERS = re.compile(r" (?<=\d ) *(?=\d)")
+_HYPHEN = re.compile(r"-(?:(?<=[a-z]{2}-)(?=[a-z])|(?=[a-z]{4})(?<=\d-))")
 # Two letters are two tokens, as `xy` and `x y` are one product. So is each character of a script with no spaces.
 _TOKEN = re.compile(r"[a-zà-öø-ɏа-яё]{3,}|\d+(?:\.\d+)?|[^\W_]|[-+*/^=<>≠±|]")
 _FORMAT_REQUEST = re.compile(
     r"(?:please |let's )?(?:think|reason|solve (?:it|this)) step[ -]by[ -]step[.,]?"
-    r"|(?:and |please )?(?:put|output|write|give|provide) (?:your|the) (?:final )?answer (?:with)?in(?:side)? \W{0,3}boxed\S*",
+    r"|(?:and |please )?(?:put|output|write|give|provide) "
+    r"(?:your|the) (?:final )?answer (?:with)?in(?:side)? \W{0,3}boxed\S*",
 )
 OPERATORS = frozenset("-+*/^=<>≠±|")
 _NUMBER_WORDS = frozenset(
@@ -97,6 +102,7 @@ _NUMBER_WORDS = frozenset(
         "triple",
     ]
 )
+_MATHS_WORDS = _NUMBER_WORDS | OPERATORS
 
 
 def asked_text(problem: Problem) -> str:
@@ -121,13 +127,14 @@ def plain(text: str) -> str:
         text = _LONE_GROUP.sub(r" \1 ", text)
     if "°" in text:
         text = re.sub(r"\^\s*°", "°", text)
-    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    if _MAYBE_GROUPED.search(text):
+        text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
     return _BARE_POINT.sub("0.", _IDLE_ZEROS.sub("", text))
 
 
 def squeezed(plain_text: str) -> str:
     """Without spacing too, but where it parts two numbers. Every bracket and sign stays, so equal means the same."""
-    return re.sub(r" (?!\d)|(?<!\d) ", "", " ".join(plain_text.split())).rstrip(".?。")
+    return _BETWEEN_NUMBERS.sub("\0", plain_text).replace(" ", "").rstrip(".?。")
 
 
 def tokens(plain_text: str) -> list[str]:
@@ -135,12 +142,17 @@ def tokens(plain_text: str) -> list[str]:
     return _TOKEN.findall(_HYPHEN.sub(" ", plain_text) if "-" in plain_text else plain_text)
 
 
-def is_number(token: str) -> bool:
-    return token[0].isdigit() or token in _NUMBER_WORDS
+def numbers_in(words: Iterable[str]) -> list[str]:
+    return [word for word in words if word in _NUMBER_WORDS or word[0].isdigit()]
 
 
-def shingles(words: list[str], size: int) -> list[tuple[str, ...]]:
-    return list(zip(*(words[start:] for start in range(size)), strict=False))
+def maths_in(words: Iterable[str]) -> list[str]:
+    """The numbers and the operators."""
+    return [word for word in words if word in _MATHS_WORDS or word[0].isdigit()]
+
+
+def shingles(words: list[str], size: int) -> Iterator[tuple[str, ...]]:
+    return zip(*[words[start:] for start in range(size)], strict=False)
 
 
 def _spelt_out(command: re.Match[str]) -> str:
