@@ -2,7 +2,9 @@
 
 import argparse
 import ast
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import sys
@@ -13,16 +15,30 @@ from pathlib import Path
 COMMANDS: tuple[str, ...] = (
     "run",
     "plan",
+    "init",
+    "recipes",
+    "lineage",
+    "ui",
     "eval",
     "compare",
     "report",
     "inspect",
     "clean",
     "verify",
+    "nightly",
+    "schedule",
+    "worker",
+    "status",
+    "logs",
+    "stop",
+    "gc",
+    "doctor",
 )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        _spare_the_collector()
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = _parser(chosen=argv[0] if argv else None)
     args = parser.parse_args(argv)
@@ -35,6 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     return _run(args)
+
+
+def _spare_the_collector() -> None:
+    """Importing MLflow or Prefect makes a million lasting objects. Scanning them took a third of a cached run."""
+    gc.set_threshold(200_000, 50, 100)
+    atexit.register(gc.freeze)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

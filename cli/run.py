@@ -4,6 +4,7 @@ Ctrl-C saves and stops, and the same command resumes.
 """
 
 import argparse
+import shlex
 
 from ..flows import RunResult, run_recipe
 from ..flows.model_card import headline
@@ -37,9 +38,12 @@ def print_result(result: RunResult) -> None:
     print_table(["stage", "kind", "status", "time", "digest", "result"], rows)
     for name, stage in result.stages.items():
         print_accuracy(name, stage.metrics)
-    lines = [f"\nDone in {duration(result.seconds)}. `longthink ui` shows the run in MLflow and Prefect."]
+    lines = [f"\nDone in {duration(result.seconds)}."]
     if models := [(name, stage) for name, stage in result.stages.items() if stage.record.makes == "model"]:
         lines.append(f"Model `{models[-1][0]}`: {models[-1][1].path}")
     if result.registered:
         lines.append(f"Registered: {result.registered}")
+    lines.append(
+        f"`longthink report {shlex.quote(result.recipe)}` writes a page to share, and `longthink ui` opens MLflow."
+    )
     out.print(printable("\n".join(lines)), soft_wrap=True)

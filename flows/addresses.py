@@ -14,6 +14,8 @@ from .recipe_source import suggest
 
 REGISTRY = "models:/"
 RECORD_TAG, DIGEST_TAG = "longthink.record", "longthink.digest"
+# A registered version may stand for a checkpoint of its record, or for a snapshot or hub commit that has no record.
+PART_TAG, SOURCE_TAG = "longthink.part", "longthink.source"
 Home = str | Path | Workspace | None
 _ID = re.compile(r"[0-9a-f]{7,64}")
 
@@ -58,7 +60,7 @@ def find(ref: str, workspace: Workspace, *, besides: str | None = None) -> Resol
     cuts = [len(ref), *reversed([at.start() for at in re.finditer(r"(?<=.)[.@]", ref)])]
     readings = [(ref[:cut], ref[cut:]) for cut in cuts]  # as a name and an address, the longest name first
     if ref.startswith(REGISTRY):
-        readings = [(_registered(ref, workspace), "")]
+        readings = [_registered(ref, workspace)]
     elif inside := _inside_store(Path(ref), workspace):
         readings = [inside]
     for name, address in readings:
@@ -154,7 +156,7 @@ def _inside_store(path: Path, workspace: Workspace) -> tuple[str, str] | None:
     return None
 
 
-def _registered(ref: str, workspace: Workspace) -> str:
+def _registered(ref: str, workspace: Workspace) -> tuple[str, str]:
     from ..infra.mlflow_adapter import Mlflow, explained_faults
 
     with explained_faults(f"looking up {ref}"):
@@ -168,4 +170,5 @@ def _registered(ref: str, workspace: Workspace) -> str:
             f"`{ref}` was not made in the workspace {workspace.home}.",
             fix="Set LONGTHINK_HOME to the workspace that made it.",
         )
-    return version.tags[RECORD_TAG]
+    step = version.tags.get(PART_TAG, "").rpartition("step-")[2]
+    return version.tags[RECORD_TAG], f"@{step}" if step else ""

@@ -23,7 +23,7 @@ from ..infra.hashing import digest_of
 from ..infra.records import Input, Record, decides_content, top_level_digest
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace
-from .addresses import RECORD_TAG, REGISTRY, Unknown, artifact_of, find, names_run
+from .addresses import RECORD_TAG, REGISTRY, SOURCE_TAG, Unknown, artifact_of, find, names_run
 from .keys import settings_digest
 from .outside import OutsideModel
 
@@ -37,6 +37,7 @@ class Handed:
     parameters: int | None = None
     fetch: Callable[[], None] = lambda: None  # makes the files exist
     is_unchanged: Callable[[], bool] = lambda: True  # a user's folder may be overwritten at any time
+    hub_commit: str | None = None  # `owner/model@commit`
 
     def named(self, name: str) -> "Handed":
         return replace(self, origin=self.origin.model_copy(update={"name": name}))
@@ -102,7 +103,13 @@ def _locate(text: str, folders: tuple[Path, ...], workspace: Workspace, recipe: 
     digest = digest_of({"hub": found.repo, "commit": found.commit})
     origin = Input(name="", kind="model", digest=digest, source=f"{found.repo}@{found.commit}")
     parameters = found.parameters or count_parameters(found.folder)
-    return Handed(Artifact(kind="model", path=found.folder, digest=digest), origin, parameters, found.download)
+    return Handed(
+        Artifact(kind="model", path=found.folder, digest=digest),
+        origin,
+        parameters,
+        found.download,
+        hub_commit=origin.source,
+    )
 
 
 def _from_store(text: str, workspace: Workspace, recipe: str | None) -> Handed:
@@ -165,23 +172,26 @@ def _running_checkpoint(name: str, workspace: Workspace) -> Handed | None:
         while saved := sorted((work / CHECKPOINTS).glob("step-*"), key=_natural_order):
             source = f"{run.recipe}:{stage}@{saved[-1].name.removeprefix('step-')}, while it trained"
             try:
-                return _from_folder(_snapshot(saved[-1], workspace), workspace, source)
+                checkpoint = _from_folder(saved[-1], workspace).artifact
+                return _from_folder(snapshot(checkpoint, workspace, link=True), workspace, source)
             except (FileNotFoundError, InputError):
                 if saved[-1].exists():
                     raise
     return None
 
 
-def _snapshot(checkpoint: Path, workspace: Workspace) -> Path:
+def snapshot(model: Artifact, workspace: Workspace, *, link: bool = False) -> Path:
+    """A lasting copy of a model folder. Only files that nobody writes in place may be linked."""
     snapshots = workspace.folder("snapshots")
-    target = snapshots / _from_folder(checkpoint, workspace).origin.digest
     with hold_lock(workspace.store.lock_file("snapshots")), tempfile.TemporaryDirectory(dir=snapshots) as scratch:
-        if not target.exists():
+        if not (snapshots / model.digest).exists():
             (draft := Path(scratch, "model")).mkdir()
-            for file in [file for file in checkpoint.iterdir() if not file.is_dir()]:
-                link_or_copy(file, draft / file.name)
-            draft.rename(target)
-    return target
+            for file in [file for file in model.path.iterdir() if not file.is_dir()]:
+                (link_or_copy if link else shutil.copyfile)(file, draft / file.name)
+            if _from_folder(draft, workspace).artifact.digest != model.digest:
+                raise InputError(f"{model.path} changed while it was in use.", fix="Run again.")
+            draft.rename(snapshots / model.digest)
+    return snapshots / model.digest
 
 
 def _from_registry(text: str, workspace: Workspace) -> Handed:
@@ -192,6 +202,8 @@ def _from_registry(text: str, workspace: Workspace) -> Handed:
         version = mlflow.model_version(text)
         if version is None or RECORD_TAG in version.tags:
             return _from_store(text, workspace, None)
+        if SOURCE_TAG in version.tags:
+            return _locate(version.tags[SOURCE_TAG], (workspace.home,), workspace, "")
         # Someone else logged it, with its weights. A version's source never changes, so one download serves.
         folder = workspace.folder("snapshots") / digest_of([mlflow.uri, version.name, version.number, version.source])
         with hold_lock(workspace.store.lock_file("snapshots")):

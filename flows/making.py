@@ -49,12 +49,16 @@ class Maker:
         digests = {name: handed.origin.digest for name, handed in inputs.items()}
         key = ingredients.key(digests)
         with hold_lock(self._store.lock_file(key), self._waiting(listen, "Another run is making it; waiting.")):
-            if node.name not in self._planner.forced and (record := self._store.cached(key)):
+            with self._store.gc_lock():
+                record = None if node.name in self._planner.forced else self._store.cached(key)
+                shorter = None if record else self._planner.shorter_run(node.name, digests)
+                self._session.uses(*(found.digest for found in (record, shorter) if found))
+            if record:
                 return record, False
             for handed in inputs.values():
                 handed.fetch()
             with self._share(self._planner.placement(node.name).need) as share:
-                draft = self._draft(node, key, inputs, ingredients, digests)
+                draft = self._draft(node, inputs, ingredients, digests, shorter)
                 self._session.stage_began(node.name, key)
                 self._tracker.stage_began(draft)
                 try:
@@ -66,17 +70,21 @@ class Maker:
         return record, True
 
     def _draft(
-        self, node: Node, key: str, inputs: Mapping[str, Handed], ingredients: Ingredients, digests: Mapping[str, str]
+        self,
+        node: Node,
+        inputs: Mapping[str, Handed],
+        ingredients: Ingredients,
+        digests: Mapping[str, str],
+        shorter: Record | None,
     ) -> Record:
         family, length = self._planner.family(node.name, digests) or (None, None)
-        shorter = self._planner.shorter_run(node.name, digests)
         return Record(
             id=uuid.uuid4().hex,
             recipe=self._planner.recipe.name,
             stage=node.name,
             kind=node.kind,
             makes=node.stage.makes,
-            key=key,
+            key=ingredients.key(digests),
             digest="",
             created=datetime.now(UTC),
             seconds=0,
@@ -198,6 +206,8 @@ class Maker:
             line for line in job.events.read_text("utf-8").splitlines(True) if json.loads(line)["event"] != "progress"
         ]
         logs = {EVENTS: "".join(kept), OUTPUT: job.log.read_text(errors="replace")}
+        with self._store.gc_lock():
+            self._session.uses(digest)
         card = model_card(record, self._store) if record.makes == "model" else None
         self._store.commit(record, job.out, card=card, logs=logs)
         return record

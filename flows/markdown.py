@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
+# An underscore inside a word does nothing.
+_ACTIVE = re.compile(r"[\\`*<>|&~#!$\[\]]|(?<![^\W_])_|_(?![^\W_])")
+
 
 def text(value: object) -> str:
     """Character references read the same in every dialect, and backslashes do not."""
-    return re.sub(r"[\\`*_\[\]<>|&~#!$]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+    return _ACTIVE.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

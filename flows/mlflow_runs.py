@@ -13,7 +13,7 @@ from ..infra.records import MANIFEST, MODEL_CARD, Record
 from ..infra.store import OUTPUT
 from ..infra.workspace import Workspace
 from . import markdown
-from .addresses import DIGEST_TAG, RECORD_TAG
+from .addresses import DIGEST_TAG, PART_TAG, RECORD_TAG
 
 SAMPLES = "samples.json"
 SAMPLES_KEPT = 200
@@ -88,13 +88,13 @@ class StageRuns:
                 self._complete[record.id] = run
         return self._complete[record.id]
 
-    def register(self, record: Record, name: str, alias: str | None) -> ModelVersion:
+    def register(self, record: Record, name: str, alias: str, part: str = "") -> ModelVersion:
         run = self.ensure(record)
         description = f"Made by [{markdown.text(record.stage)}]({run.link}) of {markdown.text(record.recipe)}."
+        tags = {RECORD_TAG: record.id, DIGEST_TAG: record.digest, PART_TAG: part}
         with hold_lock(self._store.lock_file("mlflow-registry")):
-            version = self.mlflow.register(name, run, {RECORD_TAG: record.id, DIGEST_TAG: record.digest}, description)
-        if alias:
-            self.mlflow.set_alias(version, alias)
+            version = self.mlflow.register(name, run, {tag: text for tag, text in tags.items() if text}, description)
+        self.mlflow.set_alias(version, alias)
         return version
 
     def _finish(self, run: TrackedRun, record: Record) -> TrackedRun:

@@ -40,9 +40,7 @@ def model_card(record: Record, store: Store) -> str:
         "This is a plain Hugging Face folder, which `transformers` and `vllm serve` open. Where it has a "
         "`prompt_format.json`, that file holds the system prompt, instruction and think tags that it was trained with.",
         "## Settings",
-        markdown.table(
-            ["setting", "value"], ((name, json.dumps(v, ensure_ascii=False)) for name, v in _leaves(settings))
-        ),
+        markdown.table(["setting", "value"], ((name, _plain(v)) for name, v in _leaves(settings))),
         "Made with " + ", ".join(f"{name} {version}" for name, version in record.versions.items()) + ".",
     ]
     return "\n\n".join(sections) + "\n"
@@ -75,9 +73,13 @@ def _step(record: Record) -> list[str]:
     return [record.stage, _kind(record), ", ".join(sources), headline(record.metrics), record.digest[:12]]
 
 
+def _plain(value: Any) -> str:
+    return ", ".join(map(_plain, value)) if isinstance(value, list) else str(value)
+
+
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{name}.")
-        elif value is not None:
+        elif value not in (None, []):
             yield prefix + name, value

@@ -108,6 +108,9 @@ class Planner:
                 self._tolerate(error)
         return Plan(self.recipe.name, stages, self.warnings)
 
+    def outside_digests(self) -> list[str]:
+        return [handed.origin.artifact or handed.artifact.digest for handed in self._outside.values()]
+
     def inputs(self, name: str, records: Mapping[str, Record]) -> dict[str, Handed]:
         """Those of the stage's inputs that exist, given the records of the stages so far."""
         handed = {}

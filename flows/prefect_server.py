@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from typing import Self
+from urllib.parse import urlsplit
 
-from ..core.errors import InputError
-from ..infra.files import hold_lock, is_locked, write_atomically
-from ..infra.processes import LOOPBACK, Child, listen, python_module, wait_until_healthy
+from ..core.errors import InputError, StageError
+from ..infra.files import hold_lock, is_locked, last_lines, write_atomically
+from ..infra.processes import LOOPBACK, Child, answers, listen, python_module, wait_until_healthy
 from ..infra.workspace import Workspace
 
-_URL, _HELD = "server.url", "server.lock"
+USUAL_PORT = 4200
+_URL, _HELD, _STARTING = "server.url", "server.lock", "starting.lock"
 
 
 def team_server() -> str | None:
@@ -30,7 +33,7 @@ class PrefectServer(contextlib.AbstractContextManager["PrefectServer"]):
     """Starts in the background. Only a `full` one has the UI and the scheduler, and others may share it."""
 
     def __init__(self, workspace: Workspace, *, full: bool = False, port: int = 0) -> None:
-        self._stack = contextlib.ExitStack()
+        self._stack, self._workspace = contextlib.ExitStack(), workspace
         self.process: Child | None = None
         found = team_server() or standing_server(workspace)
         self.url = found or self._start(workspace, full, port)
@@ -48,14 +51,28 @@ class PrefectServer(contextlib.AbstractContextManager["PrefectServer"]):
     def wait(self, stopped: Callable[[], bool] = lambda: False) -> None:
         if self.process:
             wait_until_healthy(self.process, f"{self.url}/health", "Prefect's server", stopped)
+        elif not team_server():  # another process's, which may still be starting
+            while standing_server(self._workspace) and not stopped() and not answers(f"{self.url}/health"):
+                time.sleep(0.1)
+
+    def keep_up(self) -> None:
+        """For a full server, every second or so. If the process that had it has ended, take over on the same port."""
+        if self.process and self.process.status is not None:
+            raise StageError(f"Prefect's server ended.\n{last_lines(self.process.log)}", fix="Start it again.")
+        if not (self.process or team_server() or standing_server(self._workspace)):
+            with contextlib.suppress(InputError):  # the port is not free yet
+                self._start(self._workspace, True, urlsplit(self.url).port or 0)
 
     def _start(self, workspace: Workspace, full: bool, port: int) -> str:
         folder = workspace.folder("prefect")
         with listen(port) as listener:  # opened here, so that nobody can take the port in between
             url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
             if full:
-                write_atomically(folder / _URL, url)
-                self._stack.enter_context(hold_lock(folder / _HELD, _taken))
+                with hold_lock(folder / _STARTING):
+                    if is_locked(folder / _HELD):
+                        return (folder / _URL).read_text()
+                    write_atomically(folder / _URL, url)
+                    self._stack.enter_context(hold_lock(folder / _HELD))
             # The user's own Prefect settings may name another database, so none of them is passed on.
             settings: dict[str, str | None] = {name: None for name in os.environ if name.startswith("PREFECT_")}
             settings |= {
@@ -76,7 +93,3 @@ class PrefectServer(contextlib.AbstractContextManager["PrefectServer"]):
             self.process = Child(command, folder / "server.log", settings, [listener.fileno()], cwd=folder)
         self._stack.callback(self.process.close, grace=3.0 if full else 0.0)
         return url
-
-
-def _taken() -> None:
-    raise InputError("Another process has just started Prefect on this workspace.", fix="Try again.")

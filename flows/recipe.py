@@ -7,8 +7,9 @@ from pathlib import Path
 from ..core.errors import InputError
 from ..core.plugins import Plugin
 from ..core.prompt_format import PromptFormat
+from ..core.settings import ProblemsRef
 from ..stages.kinds import KINDS, find_stage
-from .graph import Node, expand_every, link_inputs
+from .graph import Link, Node, expand_every, find_refs, link_inputs
 from .outside import OutsideModel
 from .recipe_settings import BASE, ModelEntry, NightlySettings, RecipeSettings, Registration
 from .recipe_source import REPLACE, Overrides, RecipeLike, Written, merge, read_source, suggest
@@ -80,6 +81,7 @@ def check_recipe(source: Written, file: Path | None) -> Recipe:
     nodes = {name: expand_every(node, nodes) for name, node in nodes.items()}
     nodes = {name: replace(node, links=link_inputs(node, nodes, models)) for name, node in nodes.items()}
     nodes = _in_order(nodes)
+    _keep_validation_off_the_test_sets(nodes)
     name = top.name or (file.stem if file else "recipe")
     register = _registration(top, name, nodes, source)
     return Recipe(name, top.description, file, nodes, models, top.prompt, register, top.nightly, source)
@@ -152,6 +154,21 @@ def _in_order(nodes: dict[str, Node]) -> dict[str, Node]:
         name = next(name for name in nodes if name not in ordered and ordered.keys() >= set(parents[name]))
         ordered[name] = nodes[name]
     return ordered
+
+
+def _keep_validation_off_the_test_sets(nodes: dict[str, Node]) -> None:
+    """Validation picks checkpoints and resets, so a score on those problems is no test of what follows from it."""
+    steered: dict[str, dict[Link, str]] = {}  # by stage: the problems that steered it or an ancestor, and where
+    for name, node in nodes.items():
+        steered[name] = {link: by for own in node.links.values() for link, by in steered.get(own.source, {}).items()}
+        for place, ref in find_refs(node.config):
+            link = node.links[ref]
+            link = Link(link.source) if link.address == ".train" else link
+            if place[0] == "validation" and isinstance(ref, ProblemsRef):
+                steered[name][link] = name
+            elif place[0] == "benchmarks" and link in steered[name]:
+                message = f"`{ref}` is the validation set of `{steered[name][link]}`, so it cannot test that model."
+                raise node.error(place, message, "Give each its own split: `splits: {validation: 0.1, test: 0.1}`.")
 
 
 def _registration(top: RecipeSettings, name: str, nodes: dict[str, Node], source: Written) -> Registration | None:

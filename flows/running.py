@@ -15,7 +15,7 @@ from ..infra.records import Record
 from ..infra.secrets import redact
 from .addresses import Home, open_workspace
 from .making import Maker
-from .planning import Names, Plan, Planner
+from .planning import Names, Planner
 from .prefect_client import connected, import_prefect
 from .prefect_server import PrefectServer
 from .recipe import Recipe, load_recipe
@@ -71,13 +71,13 @@ def run_recipe(
     A bad recipe raises `InputError` before any stage starts, and a stage that fails raises its own error.
     """
     loaded = load_recipe(recipe, size=size, overrides=overrides)
-    planner = Planner(loaded, open_workspace(home), only, from_stage, until)
-    return _Driver(planner, planner.plan(), on_event).run()
+    return Driver(Planner(loaded, open_workspace(home), only, from_stage, until), on_event).run()
 
 
-class _Driver:
-    def __init__(self, planner: Planner, plan: Plan, listener: Listener | None) -> None:
-        self._planner, self._plan, self._recipe, self._workspace = planner, plan, planner.recipe, planner.workspace
+class Driver:
+    def __init__(self, planner: Planner, listener: Listener | None) -> None:
+        self._planner, self._recipe, self._workspace = planner, planner.recipe, planner.workspace
+        self._plan = planner.plan()  # before anything is written, as it may refuse the run
         self._session = Session(self._workspace, self._recipe, planner.selected, listener)
         self._results: dict[str, StageResult] = {}
         self._errors: list[LongthinkError] = []
@@ -85,6 +85,10 @@ class _Driver:
     def run(self) -> RunResult:
         session, started = self._session, time.monotonic()
         with session.alive():
+            with self._workspace.store.gc_lock():
+                self._plan = self._planner.plan()
+                cached = [stage.record.digest for stage in self._plan.stages.values() if stage.record]
+                session.uses(*cached, *self._planner.outside_digests())
             session.tell({"event": "planned", **self._plan.to_json()})
             tracker = self._tracker = Tracker(self._recipe, session)
             try:

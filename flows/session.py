@@ -1,7 +1,6 @@
 """The state of one run while its driver lives: its diary entry, its listener, and whether it should stop."""
 
 import contextlib
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,13 +10,13 @@ from typing import Any, Literal
 from ..core.errors import Stopped
 from ..infra.events import Event
 from ..infra.files import hold_lock
-from ..infra.runs import Run, RunStatus, StageEntry, new_run_id
+from ..infra.processes import on_stop_signal
+from ..infra.runs import AT_ONCE, Run, RunStatus, StageEntry, new_run_id
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace
 from .recipe import Recipe
 
 Listener = Callable[[Event], None]
-AT_ONCE = "now"  # in the stop file: do not wait for a checkpoint
 
 
 class NotStarted(Stopped):
@@ -43,18 +42,12 @@ class Session:
     def alive(self) -> Iterator[None]:
         """Meanwhile Ctrl-C and SIGTERM ask the stages to save and end, and a second one ends them at once."""
         self.workspace.folder("runs")
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        with hold_lock(self.workspace.runs.alive_file(self.run)):
+        with hold_lock(self.workspace.runs.alive_file(self.run)), on_stop_signal(lambda _: self.request_stop()):
             self._save()
-            before = {number: signal.signal(number, lambda *_: self.request_stop()) for number in numbers}
-            try:
-                yield
-            finally:
-                for number, handler in before.items():
-                    signal.signal(number, handler)
+            yield
 
     def request_stop(self) -> None:
-        self._stop_file.write_text(AT_ONCE if self._stop_file.exists() else "")
+        self.workspace.runs.request_stop(self.run, at_once=self._stop_file.exists())
 
     def stopped_for(self) -> float:
         """Seconds since a stop was asked for, by a signal or from another terminal; 0 if none was."""
@@ -88,6 +81,11 @@ class Session:
     def update_stage(self, name: str, **facts: Any) -> None:
         with self._lock:
             self.run.stages[name] = self.run.stages[name].model_copy(update=facts)
+            self._save()
+
+    def uses(self, *digests: str | None) -> None:
+        with self._lock:
+            self.run.uses = sorted({*self.run.uses, *filter(None, digests)})
             self._save()
 
     def opened(self, system: Literal["mlflow", "prefect"], run_id: str) -> None:

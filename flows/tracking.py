@@ -78,11 +78,12 @@ class Tracker:
         def start() -> TrackedRun:
             maker = self._runs.ensure(record)
             self._links[name] = maker.link
+            made = f"[{markdown.text(record.stage)}]({maker.link}) made it on {record.created:%Y-%m-%d}"
             tags = {
                 "longthink.kind": record.kind,
                 "longthink.key": record.key,
                 "longthink.cached_from": maker.id,
-                DESCRIPTION: f"Cached. [{markdown.text(record.stage)}]({maker.link}) made it on {record.created:%Y-%m-%d}.",
+                DESCRIPTION: f"Cached: {made}.",
             }
             return self._runs.mlflow.start_run(self._parent.experiment, name, tags, self._parent.id)
 

@@ -49,7 +49,7 @@ def _prepare(written: Written, kinds: list[Any], folder: Path) -> Written:
         children = {}
         for key, item in written.value.items():
             inner = _inside(kinds, written, key)
-            # A setting that can be null becomes null, as it would in one flat file. An unknown one stays, to be refused.
+            # A setting that can be null becomes null, as in one flat file. An unknown one stays, to be refused.
             if not item.removes or (_models(kinds, written) and (type(None) in inner or not inner)):
                 children[key] = _prepare(item, inner, folder)
         return replace(written, value=children)

@@ -42,12 +42,12 @@ class FileReporter(Reporter):
             file.write(line + "\n")
 
 
-class EventTail:
+class LineTail:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
 
-    def read(self) -> list[Event]:
+    def lines(self) -> list[bytes]:
         """The whole lines written since the last call."""
         if not self._path.exists():
             return []
@@ -55,7 +55,12 @@ class EventTail:
             file.seek(self._offset)
             whole, newline, _ = file.read().rpartition(b"\n")
         self._offset += len(whole) + len(newline)
-        return [json.loads(line) for line in whole.splitlines()]
+        return whole.splitlines()
+
+
+class EventTail(LineTail):
+    def read(self) -> list[Event]:
+        return [json.loads(line) for line in self.lines()]
 
 
 def read_events(path: Path) -> list[Event]:

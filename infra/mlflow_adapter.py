@@ -15,11 +15,12 @@ from typing import Any, Literal
 from ..core.errors import InputError, LongthinkError, StageError
 from .events import to_plain
 from .files import hold_lock
+from .processes import LOOPBACK, python_module
 from .secrets import redact
 from .workspace import Workspace, turn_telemetry_off
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
-Point = tuple[str, float, int, float]  # name, value, step and time
+Point = tuple[str, float, int, float | None]  # name, value, step, and time or None for now
 DESCRIPTION = "mlflow.note.content"
 _PARENT = "mlflow.parentRunId"
 _LONGEST_PARAM, _LONGEST_TAG = 6000, 5000
@@ -216,13 +217,13 @@ class Mlflow:
     def log_file(self, run: str, path: Path) -> None:
         self._client.log_artifact(run, str(path))
 
-    def log_model(self, run: TrackedRun, name: str, tags: Mapping[str, str], card: Path) -> str:
+    def log_model(self, run: TrackedRun, name: str, tags: Mapping[str, str], card: Path | None = None) -> str:
         """A model whose weights stay in the store: MLflow gets its tags and its card."""
         from mlflow.entities import LoggedModelOutput
 
         tags = {**tags, "mlflow.model.isExternal": "true"}
         model = self._client.create_logged_model(run.experiment, model_name(name), run.id, tags).model_id
-        if card.exists():
+        if card and card.exists():
             self._client.log_model_artifact(model, str(card))
         self._client.finalize_logged_model(model, "READY")
         self._client.log_outputs(run.id, [LoggedModelOutput(model, 0)])
@@ -230,13 +231,18 @@ class Mlflow:
 
     def register(self, name: str, run: TrackedRun, tags: Mapping[str, str], description: str) -> ModelVersion:
         """The version of `name` for the model that `run` logged; a new one unless one has these tags."""
+        assert run.model is not None
         with _unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(name)
         for version in self._client.search_model_versions(f"run_id = '{run.id}'"):
-            if version.name == name and tags.items() <= version.tags.items():
+            if version.name == name and tags == {
+                tag: text for tag, text in version.tags.items() if tag.startswith("longthink.")
+            }:
                 return ModelVersion(name, str(version.version), version.tags)
+        # On SQLite, MLflow looks a `models:/` source up in its default database, which it would create in this folder.
+        source = f"models:/{run.model}" if team_server() else self._client.get_logged_model(run.model).artifact_location
         version = self._client.create_model_version(
-            name, f"models:/{run.model}", run.id, dict(tags), description=description, model_id=run.model
+            name, source, run.id, dict(tags), description=description, model_id=run.model
         )
         return ModelVersion(name, str(version.version), dict(tags))
 
@@ -269,6 +275,13 @@ class Mlflow:
             page = self._client.search_model_versions(page_token=page.token if page is not None else None)
             versions += [self.model_version(f"models:/{version.name}/{version.version}") for version in page]
         return [version.tags for version in versions if version]
+
+    def server_command(self, port: int) -> list[str]:
+        """MLflow's UI on this database. Its default of four workers and a job runner takes 2.6 GB."""
+        store = ["--backend-store-uri", self.uri, "--default-artifact-root", self.artifact_root.as_uri()]
+        return python_module(
+            "mlflow", "server", *store, "--no-serve-artifacts", "--workers", 1, "--host", LOOPBACK, "--port", port
+        )
 
     def download(self, version: ModelVersion, folder: Path) -> None:
         """The files of a model that was logged to MLflow with its weights."""

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..core.errors import InputError, StageError, Stopped
@@ -86,12 +88,32 @@ class Child:
         self._process.stdin.close()
 
 
+@contextlib.contextmanager
+def on_stop_signal(handle: Callable[[int], object]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM call `handle`. Off the main thread, Python lets nobody take them."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 def listen(port: int = 0) -> socket.socket:
     """A listening socket on loopback. Port 0 takes any free one."""
     try:
         return socket.create_server((LOOPBACK, port))
     except (OSError, OverflowError) as error:
         raise InputError(f"Port {port} cannot be used: {error}.", fix="Choose another port.") from None
+
+
+def usual_port(port: int) -> int:
+    """`port` if it is free, and otherwise any."""
+    try:
+        return free_port(port)
+    except InputError:
+        return free_port()
 
 
 def free_port(port: int = 0) -> int:

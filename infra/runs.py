@@ -19,6 +19,7 @@ from .events import to_plain
 from .files import is_locked, write_atomically
 from .records import FORMAT, check_format
 
+AT_ONCE = "now"  # in the stop file: do not wait for a checkpoint
 RunStatus = Literal["running", "finished", "failed", "stopped", "killed"]
 StageStatus = Literal["waiting", "running", "ran", "cached", "failed", "stopped"]
 
@@ -43,6 +44,7 @@ class Run(BaseModel):
     ended: datetime | None = None
     error: str | None = None
     stages: dict[str, StageEntry] = {}
+    uses: list[str] = []  # the artifacts and snapshots that it reads, which `gc` has to leave
     mlflow_run: str | None = None
     prefect_run: str | None = None
     open_in: list[Literal["mlflow", "prefect"]] = []  # where it still shows as running
@@ -80,6 +82,9 @@ class Runs:
 
     def stop_file(self, run: Run) -> Path:
         return self.root / run.id / "stop"
+
+    def request_stop(self, run: Run, *, at_once: bool = False) -> None:
+        self.stop_file(run).write_text(AT_ONCE if at_once else "")
 
     def log_file(self, run: Run, stage: str) -> Path:
         """By position, as a stage's name may be any text."""

@@ -13,6 +13,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,16 @@ class Store:
     def events(self, record: Record) -> list[dict[str, Any]]:
         """The metrics, samples, warnings and notes that the stage reported."""
         return read_events(self.record_folder(record) / EVENTS)
+
+    def evict(self, digest: str) -> None:
+        """Removes the files and keeps the records, so that lineage holds and no child runs again."""
+        write_atomically(self.root / "evicted" / digest, "")
+        (self.root / "work").mkdir(exist_ok=True)
+        shutil.rmtree((self.root / "artifacts" / digest).rename(self.work_folder(f"evicted-{uuid.uuid4().hex}")))
+
+    def gc_lock(self) -> AbstractContextManager[None]:
+        """Held by `gc`, and by a run between finding an artifact and noting that it needs it."""
+        return hold_lock(self.lock_file("gc"))
 
     def is_evicted(self, record: Record) -> bool:
         return (self.root / "evicted" / record.digest).exists() and not self.path(record).exists()

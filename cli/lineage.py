@@ -1,0 +1,80 @@
+"""Show what made an artifact, and what has used it.
+
+REF is a stage (`rl`, `tiny:rl@300`, `raw.test`), a recipe or run, a digest, a registry address,
+or a data file, model folder or hub id that a stage has read.
+"""
+
+import argparse
+from collections.abc import Iterator
+
+from ..flows import Lineage, trace_lineage
+from ..flows.model_card import headline
+from ..infra.records import Record
+from .output import out, print_json, printable
+
+Branch = tuple[str, list["Branch"]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ref", metavar="REF")
+
+
+def run(args: argparse.Namespace) -> int:
+    lineage = trace_lineage(args.ref)
+    if args.json:
+        print_json(lineage.to_json())
+        return 0
+    record = lineage.record
+    sections = {"Used by": _users(lineage.direct_users, lineage, set())}
+    out.print(printable(_label(lineage.name, record) if record else lineage.name), style="bold", soft_wrap=True)
+    if record:
+        sections = {"Made from": _makers(record, {each.id: each for each in lineage.made_from}, set()), **sections}
+    for title, branches in sections.items():
+        out.print(f"\n{title}" + ("" if branches else " nothing stored"), style="bold")
+        for line in _draw(branches):
+            out.print(printable(line), soft_wrap=True)
+    return 0
+
+
+def _label(name: str, record: Record) -> str:
+    made = f"{record.recipe}, {record.created.astimezone():%Y-%m-%d %H:%M}"
+    return "  ".join(filter(None, [name, f"({record.kind})", record.digest[:12], made, headline(record.metrics, 3)]))
+
+
+def _makers(record: Record, known: dict[str, Record], shown: set[str]) -> list[Branch]:
+    branches: list[Branch] = [(f"{file.path}  sha256 {file.digest[:12]}", []) for file in record.sources]
+    if origin := not record.sources and (record.config.get("source") or record.config.get("generate")):
+        branches.append((f"generated: {origin.get('task')}" if isinstance(origin, dict) else f"source: {origin}", []))
+    parents = [(given.name, given.record, given.source or given.digest[:12]) for given in record.inputs]
+    for name, parent, source in [*parents, *([("its shorter run", record.grew_from, "")] if record.grew_from else [])]:
+        if parent is None or parent not in known:
+            branches.append((f"{name}  {source}", []))
+        elif parent in shown:
+            branches.append((f"{name}  (as above)", []))
+        else:
+            shown.add(parent)
+            branches.append((_label(name, known[parent]), _makers(known[parent], known, shown)))
+    return branches
+
+
+def _users(ids: list[str], lineage: Lineage, shown: set[str]) -> list[Branch]:
+    branches: list[Branch] = []
+    for record in [each for each in lineage.used_by if each.id in ids]:
+        if record.id in shown:
+            branches.append((f"{record.stage}  (as above)", []))
+            continue
+        shown.add(record.id)
+        users = [
+            each.id
+            for each in lineage.used_by
+            if each.grew_from == record.id or any(given.artifact == record.digest for given in each.inputs)
+        ]
+        branches.append((_label(record.stage, record), _users(users, lineage, shown)))
+    return branches
+
+
+def _draw(branches: list[Branch], indent: str = "") -> Iterator[str]:
+    for index, (label, inner) in enumerate(branches):
+        is_last = index == len(branches) - 1
+        yield f"{indent}{'└─' if is_last else '├─'} {label}"
+        yield from _draw(inner, indent + ("   " if is_last else "│  "))
