@@ -1,8 +1,9 @@
 """A longer window by YaRN. No weight changes."""
 
 import shutil
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..core.artifact import CHECKPOINT_INDEX
 from ..core.settings import ModelRef
@@ -14,22 +15,33 @@ class ExtendContextConfig(StageConfig):
     """Stretch a model's rotary positions. Short prompts are affected too, so evaluate both models."""
 
     model: ModelRef = Field(ModelRef("base"), description="The model to extend.")
-    factor: float = Field(gt=1, description="The new window as a multiple of the original length.")
+    factor: float | None = Field(None, gt=1, description="YaRN's new window, as a multiple of the original length.")
     original_length: int | None = Field(
         None, ge=1, description="The length that is stretched; the model's window by default."
     )
-    beta_fast: float = Field(
-        32, gt=0, description="Frequencies with more turns than this in that length stay as they are."
-    )
+    beta_fast: float = Field(32, gt=0, description="Frequencies with more turns than this in that length stay.")
     beta_slow: float = Field(1, gt=0, description="Those with fewer turns than this are slowed by the whole factor.")
+    window: int | None = Field(
+        None, ge=1, description="In place of `factor`: raise the limit with no scaling, for training to fill."
+    )
+
+    @model_validator(mode="after")
+    def _one_way_to_extend(self) -> Self:
+        if (self.factor is None) == (self.window is None):
+            raise ValueError("It needs either `factor` or `window`.\n  For YaRN, write `factor: 2`, say.")
+        return self
 
 
 def run(config: ExtendContextConfig, inputs: Inputs, context: Context) -> Metrics:
     from ..modeling.model_folder import copy_tokenizer, link_file
-    from ..modeling.yarn import extended_config
+    from ..modeling.yarn import apply_yarn, rotary_config
 
     model = inputs[config.model]
-    extended = extended_config(model.path, config.factor, config.original_length, config.beta_fast, config.beta_slow)
+    extended = rotary_config(model.path)
+    if config.factor:
+        apply_yarn(extended, config.factor, config.original_length, config.beta_fast, config.beta_slow)
+    else:
+        extended.max_position_embeddings = config.window
     extended.save_pretrained(context.out)
     model.prompt_format().save(context.out)
     copy_tokenizer(model.path, context.out)

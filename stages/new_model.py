@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from ..core.prompt_format import PromptFormat
 from .base import Inputs, Metrics, Stage, StageConfig
 from .context import Context
 
@@ -17,6 +18,9 @@ class NewModelConfig(StageConfig):
     heads: int = Field(4, ge=1, description="Attention heads.")
     window: int = Field(256, ge=8, description="Longest sequence, in tokens.")
     classifier: bool = Field(False, description="Make a sequence classifier, the shape of a reward model.")
+    prompt: PromptFormat | None = Field(
+        None, description="Saved with the model, for one that is not the recipe's `base`."
+    )
     config: dict[str, Any] = Field({}, description="Further arguments of the architecture's config class.")
 
     @model_validator(mode="after")
@@ -30,7 +34,10 @@ def run(config: NewModelConfig, inputs: Inputs, context: Context) -> Metrics:
     from ..modeling.scratch import save_new_model
 
     shape = config.model_dump(include={"architecture", "layers", "width", "heads", "window", "classifier", "seed"})
-    return {"parameters": save_new_model(context.out, **shape, overrides=config.config)}
+    parameters = save_new_model(context.out, **shape, overrides=config.config)
+    if config.prompt:
+        config.prompt.save(context.out)
+    return {"parameters": parameters}
 
 
 STAGE = Stage(NewModelConfig, run, makes="model", holds="model")

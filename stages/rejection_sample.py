@@ -81,7 +81,7 @@ def run(config: RejectionSampleConfig, inputs: Inputs, context: Context) -> Metr
     write_problems(kept, context.out)
     write_dropped(dropped, context.out)
     solved = sum(bool(earlier) for earlier in texts.values())
-    return {"problems": len(everything), "solved": solved, "sampled": len(chats), "kept": len(kept), "dropped": reasons}
+    return {"read": len(kept) + len(dropped), "kept": len(kept), "dropped": reasons, "solved": solved}
 
 
 def _fault(reply: Reply, verdict: Verdict, prompt_format: PromptFormat, config: RejectionSampleConfig) -> str | None:

@@ -59,7 +59,7 @@ class ZeroLearner(Learner):
         self.adam = _GuardedAdamW([self.parameters[name] for name in self.trained], **self._adam_arguments())
         self.adam.world = self.world
         size = sum(parameter.numel() for parameter in self.parameters.values())
-        bucket = min(size, 200_000_000)  # the default would allocate gigabytes for a small model
+        bucket = min(size + size % 2, 200_000_000)  # the default would allocate gigabytes for a small model
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         if self.stage == 3:
             # Nothing stays gathered, so the shards are the only copy and `wearing` cannot meet a stale one.

@@ -47,3 +47,11 @@ def test_a_model_without_rotary_positions_is_refused(tmp_path):
     inputs = {"base": model_at(save_tiny_model(tmp_path / "m", architecture="gpt2"))}
     with pytest.raises(InputError, match="rotary"):
         run_stage("extend_context", tmp_path, inputs, factor=2)
+
+
+def test_a_window_alone_lifts_the_limit_and_changes_no_logit(tmp_path):
+    source = save_tiny_model(tmp_path / "m")
+    out = run_stage("extend_context", tmp_path, {"base": model_at(source)}, window=4096).out
+    before, after = (AutoModelForCausalLM.from_pretrained(f)(torch.arange(9)[None]).logits for f in (source, out))
+    assert torch.equal(before, after)
+    assert Prompter(out, FORMAT).window == 4096

@@ -41,9 +41,8 @@ def cispo_loss(tokens: Tokens, cap: float) -> Tensor:
 
 
 def sequence_ratio(tokens: Tokens) -> Tensor:
-    """GSPO: the geometric mean of a response's ratios. Each token carries its own part of the gradient."""
-    mean = tokens.response_mean((tokens.logprobs - tokens.old_logprobs).detach())
-    return (mean.clamp(max=_LOG_RATIO_LIMIT) + (tokens.logprobs - tokens.logprobs.detach())).exp()
+    """GSPO: the geometric mean of a response's ratios, at each of its tokens."""
+    return tokens.response_mean(tokens.logprobs - tokens.old_logprobs).clamp(max=_LOG_RATIO_LIMIT).exp()
 
 
 def policy_loss(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tensor]:

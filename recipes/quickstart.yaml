@@ -1,0 +1,41 @@
+name: quickstart
+description: SmolLM2-135M learns to think through word problems, on a laptop CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+prompt: {system: ""}  # the template's own would add 20 tokens to every prompt
+seed: 0
+
+stages:
+  # Half the worked solutions show their steps and half only answer. The later stages choose between the two habits.
+  raw:
+    kind: load
+    generate: {task: running_total, config: {changes: 3, show_steps: 0.5}}
+    count: 600
+    splits: {test: 100}
+  clean: {kind: clean, problems: raw, decontaminate_against: [raw.test], splits: {practice: 48}}
+  cold:
+    kind: sft
+    traces: clean
+    steps: 24
+    batch_size: 6
+    optimizer: {lr: 1.5e-4, warmup: 3, schedule: linear}
+  picked: {kind: rejection_sample, model: cold, problems: clean.practice, samples: 3, keep: 1, max_tokens: 56}
+  tuned:
+    kind: sft
+    model: cold
+    traces: picked
+    steps: 4
+    batch_size: 6
+    optimizer: {lr: 2.0e-5}
+  rl:
+    kind: rl
+    model: tuned
+    problems: clean
+    steps: 8
+    prompts: 4
+    samples: 6
+    max_tokens: 56
+    optimizer: {lr: 1.0e-5}
+    reference: {kl: 0.001, reset_every: 4}
+  long: {kind: extend_context, model: rl, factor: 1.5}
+  # The base model answers in prose, so it needs the room. A right answer in its own format counts.
+  report: {kind: evaluate, models: [base, cold, tuned, rl, long], benchmarks: [raw.test], temperature: 0.7, max_tokens: 160}
