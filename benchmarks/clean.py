@@ -3,7 +3,7 @@
     python benchmarks/clean.py --text train.jsonl --against test.jsonl --rows 100000 1000000
 
 The problems are sentences of `--text`, drawn at random and given new numbers. The peer is the usual MinHash recipe
-(datasketch, 128 permutations, one index), which removes near duplicates and does nothing else. It runs at the first size.
+(datasketch, 128 permutations, one index), which only removes near duplicates. It runs at the first size.
 """
 
 import argparse

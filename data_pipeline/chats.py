@@ -44,7 +44,8 @@ def as_turns(value: Any) -> list[Turn] | None:
 def around_last_question(turns: list[Turn]) -> tuple[list[Turn], Turn, list[Turn]]:
     asked = [index for index, turn in enumerate(turns) if turn.role == "user"]
     if not asked:
-        raise BadRow("This chat has no user turn.")
+        roles = ", ".join(dict.fromkeys(f"`{turn.role[:40]}`" for turn in turns))
+        raise BadRow(f"This chat has no user turn, only {roles}.", "Give the question the role `user`.")
     return turns[: asked[-1]], turns[asked[-1]], turns[asked[-1] + 1 :]
 
 

@@ -13,7 +13,7 @@ from itertools import chain, compress
 
 from ..core.problem import Problem
 from .answer_keys import differ_in_answer
-from .wording import OPERATORS, asked_text, numbers_in, plain, shingles, squeezed, tokens
+from .wording import OPERATORS, asked_text, maths_in, numbers_in, plain, shingles, squeezed, tokens
 
 _RUN = 5  # tokens
 _SHORT = 16  # below this many tokens one changed word makes another problem, so all of them have to match
@@ -38,7 +38,7 @@ class BenchmarkIndex:
     def __init__(self, benchmarks: Sequence[Sequence[Problem]], overlap: float) -> None:
         self._overlap = overlap
         self._whole: dict[str, str] = {}
-        self._tiny: dict[tuple[str, ...], list[_Wording]] = {}  # too short for a run, so found by their numbers
+        self._tiny: dict[str, list[_Wording]] = {}  # too short for a run, so found by their first number
         self._wordings: list[_Wording] = []
         self._holders: dict[int, list[int]] = {}
         self._fewest_hits: list[float] = []
@@ -49,8 +49,10 @@ class BenchmarkIndex:
         """Names the benchmark problem that `problem` holds. `text` is its squeezed question, and `words` its tokens."""
         if text in self._whole:
             return self._whole[text]
-        for wording in self._tiny.get(tuple(numbers_in(words)), ()) if self._tiny else ():
-            if _stands_in(wording.words, words):
+        for wording in chain.from_iterable(filter(None, map(self._tiny.get, words))) if self._tiny else ():
+            # With no word to know it by, it has to be all the maths that the text holds.
+            is_telling = any(len(word) > 2 and word.isalpha() for word in wording.words)
+            if (is_telling or maths_in(words) == maths_in(wording.words)) and _stands_in(wording.words, words):
                 return wording.label
         runs = set(_runs(words))
         hits = Counter(chain.from_iterable(filter(None, map(self._holders.get, runs))))
@@ -97,7 +99,7 @@ class BenchmarkIndex:
     def _index(self, wording: _Wording, runs: list[int], spread: Counter[int]) -> None:
         if not runs:
             if wording.numbers:
-                self._tiny.setdefault(tuple(numbers_in(wording.words)), []).append(wording)
+                self._tiny.setdefault(wording.numbers[0], []).append(wording)
             return
         template = wording.template
         telling = {run for at, run in enumerate(runs) if not template or not template.issuperset(range(at, at + _RUN))}

@@ -86,6 +86,8 @@ def _records(text: IO[str], path: Path, delimiter: str, *, quoted: bool) -> Iter
         if any(map(has_undecoded_bytes, cells)):
             fix = "Save the file as UTF-8, or set `encoding`."
             yield Broken(f"{path}:{line}", "This row holds bytes that are not text.", fix)
+        elif len(cells) == 1 and re.fullmatch(r"```\w*", cells[0]):  # the fence around a table copied out of a chat
+            continue
         elif line > 1 or not re.fullmatch(r"sep=.?", "".join(cells), re.IGNORECASE):
             yield line, cells
 
@@ -137,7 +139,8 @@ def _known_names(cells: list[Any], wanted: Collection[str]) -> int:
 
 def _is_header(cells: list[Any], wanted: Collection[str]) -> bool:
     names = [cell for cell in cells if isinstance(cell, str)]
-    return names_a_problem(names) or any(plain_name(name) in wanted for name in names)
+    is_plain = names_a_problem(filter(is_known, names)) or {"q", "a"} <= {name.strip().lower() for name in names}
+    return is_plain or any(plain_name(name) in wanted for name in names)
 
 
 def _header_index(grid: list[list[Any]], wanted: Collection[str]) -> int:

@@ -1,18 +1,18 @@
 """Data sets on the Hugging Face hub: a name becomes a commit at once, and files only when they are read.
 
-`datasets` says which files make up a split. Our own readers open them, since its readers turn `007` into 7.
+Our own readers open the files, since those of `datasets` guess types and turn `007` into 7.
 """
 
 import functools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 from ..core.errors import InputError
+from ..infra.files import write_atomically
 from ..infra.hub import Unreachable, is_unreachable
 from ..infra.workspace import turn_telemetry_off
+from .hub_layout import split_files
 
 _TIMEOUT = 5  # seconds
 
@@ -30,33 +30,23 @@ class HubData:
     def files(self) -> Iterator[Path]:
         """Downloaded one at a time, so that a `limit` spares the later shards."""
         commit = self.commit()
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import HfApi, hf_hub_download
 
         try:
-            for name in self._file_names(commit):
+            info = HfApi().dataset_info(self.repo, revision=commit)
+            configs = (info.card_data.get("configs") if info.card_data else None) or []
+            for name in split_files([file.rfilename for file in info.siblings or []], configs, self.subset, self.split):
                 file = Path(hf_hub_download(self.repo, name, repo_type="dataset", revision=commit))
-                _ref_file(self.repo, self.revision).parent.mkdir(parents=True, exist_ok=True)
-                _ref_file(self.repo, self.revision).write_text(commit)  # lets a run with no network find its key
+                # Lets a later run with no network find its cache key.
+                write_atomically(_ref_file(self.repo, self.revision), commit)
                 yield file
-        except InputError:
-            raise
+        except InputError as error:
+            raise InputError(error.message, fix=error.fix, place=self.repo) from None
         except Exception as error:
             raise InputError(
                 f"The data set `{self.repo}` could not be fetched: {' '.join(str(error).split())[:400]}",
-                fix="Check `subset` and the network. For a gated data set, accept its terms and set HF_TOKEN.",
+                fix="Check the network and the disk. For a gated data set, accept its terms and set HF_TOKEN.",
             ) from error
-
-    def _file_names(self, commit: str) -> list[str]:
-        from datasets import load_dataset_builder
-
-        by_split = load_dataset_builder(self.repo, self.subset, revision=commit).config.data_files or {}
-        splits = {str(name): urls for name, urls in by_split.items()}
-        split = self.split or (next(iter(splits)) if len(splits) == 1 else "train")
-        if split not in splits:
-            raise InputError(
-                f"`{self.repo}` has no split `{split}`.", fix=f"Set `split` to one of: {', '.join(splits)}."
-            )
-        return [unquote(re.sub(r"^hf://datasets/[^@]+@[^/]+/", "", url)) for url in splits[split]]
 
 
 @functools.lru_cache(maxsize=64)

@@ -29,7 +29,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # Not strict: a raw tab or line break inside a string can only mean itself.
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object, strict=False)
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_ASIDES = ("//", "```")  # start a comment line, or the fence around JSON that was copied out of a chat
+_SPACE = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|```)[^\n]*\n|```\Z)*+")
 
 
 def json_rows(path: Path, encoding: str, note: Note) -> Iterator[Row | Broken]:
@@ -41,6 +42,7 @@ def json_rows(path: Path, encoding: str, note: Note) -> Iterator[Row | Broken]:
 
 def _is_json_lines(text: IO[str]) -> bool:
     head = [line.strip() for line in text.read(2**20).split("\n", 200)[:200] if line.strip()]
+    head = [line for line in head if not line.startswith(_ASIDES)]
     if len(head) < 2 or head[0] in ("[", "{"):
         return False
     for line in islice(head, 1 if head[0].startswith("[") else 5):
@@ -54,7 +56,7 @@ def _is_json_lines(text: IO[str]) -> bool:
 
 def _by_line(text: IO[str], path: Path) -> Iterator[Row | Broken]:
     for number, line in enumerate(lines_of(text, path), 1):
-        if not (line := line.strip()):
+        if not (line := line.strip()) or line.startswith(_ASIDES):
             continue
         place = f"{path}:{number}"
         try:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field
@@ -18,6 +19,7 @@ from .storage import COLUMNS
 from .values import BadRow, as_text, is_blank, json_safe, structured
 
 MAX_METADATA_CELL = 20_000  # characters; beyond it, other models' sampled solutions and the like would fill the memory
+_SPREADSHEET_ERRORS = ("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _CHOICE_COLUMNS = frozenset(
     [
         "choices",
@@ -61,13 +63,21 @@ class Layout:
         self._note = note
         self._saw_decimal_comma = self._saw_decimal_point = False
 
-    def finish(self) -> None:
+    def finish(self, problems: list[Problem]) -> list[Problem]:
+        """What can be told only from all the rows together."""
         # Where other answers have a decimal point, `1,2` is a list.
         if self._saw_decimal_comma and not self._saw_decimal_point:
             self._note(
                 "Some answers, kept as written, may be lists or have a decimal comma, as in `2,5`. "
                 "Set `decimal_comma: true` to read that as 2.5, or false to silence this."
             )
+        if self._options.verifier or "verifier" in self.roles:
+            return problems
+        if "answer" in self.roles:  # a row that lacks the key is as faulty as one that leaves it blank
+            return [p if p.verifier or p.is_trace else replace(p, verifier="math") for p in problems]
+        if problems and not any(problem.verifier or problem.is_trace for problem in problems):
+            self._note("No column was read as the answer. If there is one, name it: `columns: {answer: NAME}`.")
+        return problems
 
     def problem(self, row: dict[str, Any]) -> Problem:
         """Its id is left empty, and its question too if the row has none."""
@@ -85,6 +95,7 @@ class Layout:
 
     def _own_layout(self, cells: Cells) -> dict[str, Any]:
         fields = {name: cells.take(name, name) for name in COLUMNS if name in cells.row}
+        is_exported_table = isinstance(cells.row.get("history"), str)
         for name, kind in (("spec", dict), ("metadata", dict), ("history", list)):
             fields[name] = json_safe(structured(fields.get(name))) or kind()
             if not isinstance(fields[name], kind):
@@ -92,7 +103,7 @@ class Layout:
         fields["history"] = [turn.message() for turn in as_turns(fields["history"]) or []]
         for name in fields.keys() & {"id", "question", "answer", "reasoning", "conclusion", "verifier"}:
             text = fields[name] if isinstance(fields[name], str) else as_text(fields[name])
-            fields[name] = unguarded(text) if text and isinstance(cells.row["spec"], str) else text
+            fields[name] = unguarded(text) if text and is_exported_table else text
         return fields | {"id": fields.get("id") or "", "question": fields["question"] or ""}
 
     def _other_layout(self, cells: Cells) -> dict[str, Any]:
@@ -271,6 +282,8 @@ def _split_answer(given: Any) -> tuple[str | None, str | None]:
         given = ", ".join(filter(None, map(as_text, given)))
     if (text := as_text(given)) is None:
         return None, None
+    if text in _SPREADSHEET_ERRORS:
+        raise BadRow(f"Its answer is the spreadsheet error {text}.", "Correct the formula, or type the answer.")
     working, answer = split_solution(text)
     return (working, answer) if answer is not None else (None, text)
 

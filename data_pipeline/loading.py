@@ -18,6 +18,7 @@ from .storage import Dropped, with_unique_ids
 from .tables import scan_rows
 from .values import BadRow, as_text, is_blank, json_safe, plain_name
 
+_FOOTERS = ("total", "totals", "grand total", "subtotal")
 Transform = Callable[[dict[str, Any]], dict[str, Any] | Problem | None]
 
 
@@ -87,7 +88,7 @@ def load_files(
             loaded.dropped.append(Dropped(result.problem, result.reason, f"{place}: {result.detail}".rstrip(": ")))
         if len(loaded.problems) == options.limit:
             break
-    layout.finish()
+    loaded.problems = layout.finish(loaded.problems)
     if not loaded.problems:
         why, gone = "It has no rows", loaded.dropped
         if gone:
@@ -110,6 +111,8 @@ def _convert(row: Row, layout: Layout, transform: Transform | None) -> Problem |
         return Broken(row.place, error.message, error.fix)
     if not problem.question and not problem.is_trace:
         return Dropped(Problem("", "", verifier=None, metadata=json_safe(row)), "no_question")
+    if problem.question.lower().rstrip(":") in _FOOTERS:
+        return Dropped(problem, "no_question", "it is a table's footer")
     return problem
 
 

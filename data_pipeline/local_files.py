@@ -11,7 +11,7 @@ DATA_ENDING = re.compile(
     r"(\.(jsonl?|ndjson|csv|tsv|parquet|arrow|xlsx|txt|md))(\.(gz|bz2|xz|zst|zip))?$|\.(gz|zip)$", re.IGNORECASE
 )
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|sources|state|dataset_(infos?|dict))\.(md|txt|json)", re.IGNORECASE)
-_SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev")
+SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev")
 
 
 def matching_paths(text: str, folder: Path) -> list[Path]:
@@ -31,26 +31,27 @@ def local_files(text: str, folder: Path = Path(), split: str | None = None) -> l
     return [file for path in paths for file in (_files_in(path, split) if path.is_dir() else [path])]
 
 
-def data_files(folder: Path) -> list[Path]:
-    files = (file for file in sorted(folder.rglob("*")) if file.is_file() and DATA_ENDING.search(file.name))
-    return [
-        file
-        for file in files
-        if not _ABOUT_THE_DATA.fullmatch(file.name)
-        and not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
-    ]
+def is_data(relative_path: str) -> bool:
+    parts = relative_path.split("/")
+    is_hidden = any(part.startswith((".", "~$")) for part in parts)
+    return bool(DATA_ENDING.search(parts[-1])) and not is_hidden and not _ABOUT_THE_DATA.fullmatch(parts[-1])
+
+
+def is_named_for(relative_path: str, split: str) -> bool:
+    return re.search(rf"(?<![a-z]){re.escape(split)}(ing)?(?![a-z])", relative_path, re.IGNORECASE) is not None
 
 
 def _files_in(folder: Path, split: str | None) -> list[Path]:
     if (folder / PROBLEMS_FILE).is_file():  # a stage's output, whose dropped rows lie beside the kept ones
         return [folder / PROBLEMS_FILE] if split is None else local_files(f"splits/{split}", folder)
-    files = data_files(folder)
+    files = [
+        file for file in sorted(folder.rglob("*")) if file.is_file() and is_data(file.relative_to(folder).as_posix())
+    ]
 
     def of_split(name: str) -> list[Path]:
-        word = re.compile(rf"(?<![a-z]){re.escape(name)}(?![a-z])", re.IGNORECASE)
-        return [file for file in files if word.search(file.relative_to(folder).as_posix())]
+        return [file for file in files if is_named_for(file.relative_to(folder).as_posix(), name)]
 
-    if split is None and len(found := [name for name in _SPLIT_NAMES if of_split(name)]) > 1:
+    if split is None and len(found := [name for name in SPLIT_NAMES if of_split(name)]) > 1:
         raise InputError(
             f"This folder holds several splits: {', '.join(found)}.",
             place=str(folder),

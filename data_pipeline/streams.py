@@ -82,7 +82,7 @@ def find_encoding(path: Path, note: Note) -> str:
         text = (chunk + file.read(3)).decode(errors="surrogateescape")
     if len(UNDECODED.findall(text)) <= 2 * len(_DECODED.findall(text)):
         return "utf-8"
-    if re.search("[\udc80-\udcff]{4}", text):
+    if re.search(rb"[\x80-\xff]{4}", chunk):
         raise InputError(
             "This file is not UTF-8, and does not look like Western European text either.",
             place=str(path),

@@ -88,7 +88,7 @@ def _scan(path: Path, options: FileOptions, note: Note, wanted: Collection[str])
 
 def _looks_like_json(sample: str) -> bool:
     """By its start, or by its next lines where the first is broken."""
-    opens = re.match(r'[\s\ufeff]*(\{|\[\s*([\[\]{"]|$))', sample)
+    opens = re.match(r'(?:[\s\ufeff]|(?://|```).*\n)*+(\{|\[\s*([\[\]{"]|$))', sample)
     return bool(opens or re.match(r'(.*\n){1,3}\{".*\}\s*(\n|$)', sample))
 
 
