@@ -1,6 +1,6 @@
 """Finds, or makes, the two sets of results that a comparison pairs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from .addresses import Home, Unknown, find, open_workspace
 from .evaluating import RECIPE, Benchmarks, Model, evaluate, is_url
 from .inputs import locate
 from .outside import OutsideModel
+from .recipe_settings import BASE
 from .recipe_source import Origin, suggest
 
 
@@ -73,10 +74,13 @@ def _stored(ref: str, workspace: Workspace) -> list[Result]:
         return [result for result in results if result.model == (model or models[-1])]
 
     everything = _all_results(workspace)
-    digest = None if is_url(ref) else _model_digest(ref, workspace)
-    if found := [result for result in everything if (result.model_digest == digest if digest else result.model == ref)]:
-        # Equal weights may stand under two names in one evaluation.
-        return sorted(found, key=lambda result: result.model != ref)
+    named = [result for result in everything if result.model == ref]
+    # Every recipe has its own `base`, so it is whichever was evaluated beside the other model.
+    digest = None if is_url(ref) or (ref == BASE and named) else _model_digest(ref, workspace)
+    if found := [result for result in everything if result.model_digest == digest] if digest else named:
+        # Equal weights may stand under two names in one evaluation, each with its own prompt.
+        exact = {result.samples_file.parent for result in found if result.model == ref}
+        return [replace(r, model=ref) for r in found if r.model == ref or r.samples_file.parent not in exact]
     fix = "Add `--on BENCHMARK` to evaluate both models."
     if digest is None:
         fix = suggest(ref, {result.model for result in everything}, fix)
