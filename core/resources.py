@@ -1,10 +1,41 @@
 """Where and how a stage runs. None of it is in a cache key."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, JsonValue, model_validator
 
 from .settings import Settings
+
+
+class EngineResources(Settings):
+    """What generates the samples. All but `kind` concern vLLM alone."""
+
+    kind: Literal["auto", "local", "vllm"] = Field(
+        "auto", description="`local` is in-process. `auto` takes vLLM on a GPU, if it is installed and fits the model."
+    )
+    gpus: int = Field(
+        0, ge=0, description="GPUs for the engine alone. With 0, it takes turns with the trainer on the trainer's."
+    )
+    tensor_parallel: int = Field(1, ge=1, description="GPUs that share each replica of the model.")
+    replicas: int | None = Field(None, ge=1, description="Copies of the model; by default as many as the GPUs hold.")
+    gpu_memory: float | None = Field(
+        None, gt=0, le=1, description="Share of each GPU that vLLM takes: 0.85 by default, or 0.4 beside a trainer."
+    )
+    python: str | None = Field(None, description="The interpreter that has vLLM, if it is not this one.")
+    options: dict[str, JsonValue] = Field({}, description="Further arguments of vLLM's `EngineArgs`.")
+
+    @model_validator(mode="after")
+    def _replicas_fill_the_gpus(self) -> Self:
+        if self.kind == "local" and self.asks_for_vllm:
+            raise ValueError("`kind: local` takes no other engine setting. Remove them, or set `kind: vllm`.")
+        if self.gpus and self.gpus != self.tensor_parallel * (self.replicas or self.gpus // self.tensor_parallel):
+            raise ValueError(f"`gpus` ({self.gpus}) has to be `tensor_parallel` times `replicas`.")
+        return self
+
+    @property
+    def asks_for_vllm(self) -> bool:
+        """Whether the in-process engine could not honour these settings."""
+        return self.kind == "vllm" or bool(self.gpus or self.python) or self.tensor_parallel * (self.replicas or 1) > 1
 
 
 class Resources(Settings):
@@ -14,9 +45,17 @@ class Resources(Settings):
     )
     ranks: int = Field(1, ge=1, description="Training processes, one per GPU. More than one needs DeepSpeed.")
     zero: Literal[1, 2, 3] | None = Field(None, description="DeepSpeed ZeRO stage; 3 by default on several ranks.")
+    sequence_parallel: int = Field(1, ge=1, description="Ranks that share each sequence, by DeepSpeed's Ulysses.")
     offload: bool = Field(False, description="Keep ZeRO's optimizer state in host memory.")
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
     micro_batch_tokens: int = Field(1024, ge=1, description="Tokens in one forward and backward pass.")
     max_sequences: int = Field(128, ge=1, description="Responses that the engine decodes at once.")
     kv_cache_gb: float = Field(2.0, gt=0, description="Memory for the engine's KV cache.")
     threads: int | None = Field(None, ge=1, description="CPU threads per process; by default the cores are shared out.")
+    engine: EngineResources = Field(EngineResources(), description="What generates the samples, and on which GPUs.")
+
+    def gpus(self, *, trains: bool) -> int:
+        """How many GPUs a stage takes. The trainer's come first, and then the engine's own."""
+        if trains:
+            return self.ranks + self.engine.gpus
+        return self.engine.gpus or self.engine.tensor_parallel * (self.engine.replicas or 1)

@@ -64,6 +64,13 @@ class Completion:
 
 
 class Engine(Protocol):
+    """Each rank of a trainer has one. Every rank calls `submit`, `load_weights` and `rest`, in the same order."""
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether it takes turns with the trainer, so that it cannot generate during an update."""
+        ...
+
     def submit(self, requests: Sequence[Request]) -> list[int]:
         """Queue requests, and return a ticket for each."""
         ...
@@ -76,6 +83,14 @@ class Engine(Protocol):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take new weights, named as in the model's `state_dict`. Call it between requests."""
+        ...
+
+    def rest(self) -> None:
+        """Nothing will be asked until the next `submit` or `load_weights`, so memory may be given back."""
+        ...
+
+    def close(self) -> None:
+        """End the engine's processes, if it has any."""
         ...
 
 
