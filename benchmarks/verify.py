@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from longthink.core import Problem, PromptFormat
+from longthink.core import Problem
 from longthink.verifiers import Grader, VerifierSettings
 
 
@@ -107,17 +107,14 @@ def main() -> None:
             print(f"  {file:<13}agrees on {sum(same):>5} of {len(same):>5}  {sum(same) / len(same):.2%}")
     if args.disagreements:
         differing = [row for row, v in zip(rows, results["longthink"]["verdicts"], strict=True) if v != row.label]
-        with Grader(prompt_format=PromptFormat()) as grader:
+        with Grader() as grader:
             for row in differing:
                 (verdict,) = grader.grade([Problem("", row.question, row.gold)], [row.response])
-                print(
-                    f"{row.file} {row.place}: label {row.label}; gold {row.gold!r}; read {verdict.answer!r} {verdict.reason}"
-                )
+                print(f"{row.file} {row.place}: label {row.label}; gold {row.gold!r}; read {verdict.answer!r}")
     else:
         ours, theirs = results.values()
-        print(
-            f"speed-up: {theirs['seconds'] / ours['seconds']:.1f}x by the clock, {theirs['cpu'] / ours['cpu']:.1f}x in CPU time"
-        )
+        clock, cpu = (theirs[name] / ours[name] for name in ("seconds", "cpu"))
+        print(f"speed-up: {clock:.1f}x by the clock, {cpu:.1f}x in CPU time")
 
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ def _read(args: argparse.Namespace) -> Iterator[_Item]:
         except BadRow as error:
             raise InputError(error.message, place=row.place, fix=error.fix) from None
         yield from (_Item(row.place, replace(problem, id=row.place), response) for response in responses)
-    layout.finish()
+    layout.finish([])  # for its notes
     for note in notes:
         output.err.print(output.printable(f"{args.file.name}: {note}"), style="yellow", soft_wrap=True)
 
@@ -178,7 +178,9 @@ def _problem(row: dict[str, Any], layout: Layout, columns: dict[str, str]) -> Pr
     asked = [name for role in ("question", "messages", "text") for name in cells.candidates(role)]
     if not asked or is_blank(cells.at(asked[0], required=True)):
         row = row | {asked[0] if asked else "question": "?"}
-    return layout.problem(row)
+    # Beside an answer, a column of true and false holds someone else's verdicts.
+    labels = [name for name in cells.candidates("answer")[1:] if isinstance(row.get(name), bool)]
+    return layout.problem({name: cell for name, cell in row.items() if name not in labels})
 
 
 def _texts(cell: Any) -> list[str]:

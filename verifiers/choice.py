@@ -9,9 +9,11 @@ from .maths.compare import NeedsAlgebra, NoAlgebra, same_answer
 from .maths.extraction import extract, marked_answer
 
 _TAIL_CHARS = 2000
-_MARKUP = re.compile(r"\\(?:text\w*|math\w+|mbox|left|right)|\\[()\[\] ,;]|[{}$*`]")
+_MARKUP = re.compile(r"\\(?:text\w*|math\w+|mbox|left|right)|\\[()\[\],;]|\\(?= )|[{}$*`]")
 _STATEMENT = re.compile(
-    r"\b(?:answer|option|choice)s?(?: to [^\n.:]{1,60}?)? *(?:(?:is|are|would be|should be|must be)\b *:?|[:=])"
+    r"\b(?:answer|(?:correct|right|best|final|my) (?:answer )?(?:option|choice))s?(?: to [^\n.:]{1,60}?)?"
+    r" *(?:(?:is|are|(?:will|would|should|must) be)\b *[:,]?|[:=])"
+    r"|\bans(?:wer)?(?:\.? *[:=-]|(?= \(?(?-i:[A-Z])\)?\.? *$))"
     r"|\bI(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b|^[# ]*(?:final )?answer *$|答案[是为:：]+",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -54,11 +56,14 @@ def picked_letters(conclusion: str, options: dict[str, str], *, strict: bool = F
     if marked is not None or strict:
         return _picks(marked or "", options)
     text = conclusion[-_TAIL_CHARS:].replace("**", "")
-    for statement in reversed(list(_STATEMENT.finditer(text))):
+    for statement in reversed(list(_STATEMENT.finditer(text))[-5:]):
         if letters := _picks(text[statement.end() :].lstrip(": \n").partition("\n\n")[0], options):
             return letters
     lines = [line for line in text.splitlines() if line.strip()] or [""]
-    if len(set(_LISTED.findall(text))) < 2:  # or it only goes through the options
+    goes_through_the_options = len(set(_LISTED.findall(text))) > 1
+    if goes_through_the_options and _LISTED.match(lines[-1]):
+        return set()
+    if not goes_through_the_options:
         for line in dict.fromkeys([lines[-1], lines[0]]):
             if not _REJECTED.search(line[:30]) and (letters := _picks(line, options)):
                 return letters

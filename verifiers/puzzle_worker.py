@@ -12,6 +12,7 @@ from sympy.parsing import sympy_parser
 
 from .worker_loop import serve
 
+_NONSENSE = "no answer @ all"
 _CALLABLE = {
     *("Symbol", "Integer", "Float", "Rational", "Abs", "factorial", "sqrt", "exp", "log", "ln", "pi", "E", "I"),
     *(
@@ -84,7 +85,17 @@ def _score(task: str, config: dict[str, Any], entry: dict[str, Any], readings: l
     dataset = _open(task, config)
     if dataset is None:
         return "unknown puzzle task"
+    if entry.get("answer") is not None and _score_one(dataset, _NONSENSE, entry) == 1:  # it would pay for anything
+        return float(str(entry["answer"]).casefold() in map(str.casefold, readings))
+    if entry.get("answer") is not None and _score_one(dataset, entry["answer"], entry) < 1:
+        entry = _with_tuples(entry)  # it was stored as JSON, and some scorers compare with tuples
     return max(_score_one(dataset, reading, entry) for reading in readings)
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _score_one(dataset: Any, answer: str, entry: dict[str, Any]) -> float:

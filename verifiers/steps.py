@@ -21,14 +21,15 @@ _ARITHMETIC = r"(?:[\d.+\-*/^(){} %]|\\frac|\\sqrt)"
 _OPENING = re.compile(rf"{_ARITHMETIC}*")
 _CLOSING = re.compile(rf"{_ARITHMETIC}*\Z")
 _OPERATION = re.compile(r"[\d)}%] *[-+*/^(]|\\frac|\\sqrt")
-_OPERATOR_WORDS = r"(?:of|times|plus|minus|by|over|than|from|and|twice|half|mod|modulo|choose|sqrt|log|sin|cos|tan)"
+_OPERATOR_WORDS = r"(?:of|times|plus|minus|by|over|than|from|twice|half|mod|modulo|choose|sqrt|log|sin|cos|tan)"
 _TIED_TO_THE_LEFT = re.compile(
     rf"(?:[^\s:,]|\\[a-zA-Z]+ +|[-+*/^|\d%)] *(?:[a-zA-Z]+ +){{0,4}}|\b{_OPERATOR_WORDS} +)\Z"
 )
 _TIED_TO_THE_RIGHT = re.compile(
-    r"[\\_|!\[:]|[a-zA-Z](?![a-zA-Z])|.*(?:[+*^]|[-/] *\d)"
-    r"|(?:of|times|plus|minus|divided|with|and|r|rem|remainder|hundred|thousand|million|billion|dozen)\b"
+    r"[\\_|!\[:]|[a-zA-Z](?![a-zA-Z])|.*(?:[+*^]|[-/] *\d|remainder)"
+    r"|(?:of|times|plus|minus|divided|with|and|r|rem|hundred|thousand|million|billion|dozen)\b"
 )
+_PERCENT = re.compile(r"([\d.]+) ?%")
 _NUMBER = re.compile(r"-?\d*\.(\d+)")
 
 
@@ -53,8 +54,8 @@ def _check_line(line: str) -> list[bool]:
 def _plain(side: str) -> str:
     side = re.sub(r"(?<![\d)] )(?<![\d)])\*\*|\*\*(?! ?[\d(-])|&", "", side)
     side = without_text_marks(normalise(side))
-    side = re.sub(r"(?<=\d)[, ](?=\d{3}(?![\d/]))", "", side)
-    return re.sub(r"(?<=[\d)%]) ?[xX] ?(?=\.?\d)|(?<=[\d)%]) [xX] (?=\()", "*", side).strip()
+    side = re.sub(r"(?<=\d)(?:, ?(?=\d{3}(?!\d))| (?=\d{3}(?![\d/])|000))", "", side)
+    return re.sub(r"(?<=[\d)}%]) ?[xX] ?(?=\.?\d)|(?<=[\d)%]) [xX] (?=\()", "*", side).strip()
 
 
 def _holds(left: str, right: str) -> bool | None:
@@ -70,12 +71,13 @@ def _holds(left: str, right: str) -> bool | None:
         return None
     if _TIED_TO_THE_RIGHT.match(after) or (after[:1].isalpha() and opening[0][-1:] != " "):
         return None
-    expected, given = _value(sum_.replace("%", "/100")), _value(result.replace("%", "/100"))
+    expected, given = (_value(_PERCENT.sub(r"(\1/100)", side)) for side in (sum_, result))
     if expected is None or given is None:
         return None
     # Writers are loose with percent signs: "0.2 * 100 = 20%", "100 - 20% = 80%".
     loosely = [_value(side.replace("%", "")) for side in (sum_, result)]
     pairs = [(expected, given, 100 if "%" in result else 1), (expected, loosely[1], 1), (*loosely, 1)]
+    pairs.append((_value(re.sub(r"/ *(\d+ ?/ ?\d+)", r"/(\1)", sum_)), given, 1))  # "6 / 1/2" divides by a half
     return any(a is not None and b is not None and _agrees(a * scale, b * scale, result) for a, b, scale in pairs)
 
 

@@ -398,59 +398,11 @@ def test_python_is_not_a_formula():
         Formula("__import__('os')")
 
 
-PIECES = [
-    r"\boxed{",
-    r"}",
-    r"{",
-    r"(",
-    r")",
-    r"[",
-    r"]",
-    r"\frac",
-    r"\sqrt",
-    r"^",
-    r"_",
-    r",",
-    r".",
-    r":",
-    r"=",
-    r"<",
-    r"\pm",
-    r"\text{",
-    r"\begin{pmatrix}",
-    r"\end{pmatrix}",
-    r"\\",
-    r"&",
-    r"$",
-    r"%",
-    r"°",
-    r"0",
-    r"1",
-    r"99999",
-    r"x",
-    r"or",
-    r"-",
-    r"/",
-    r"!",
-    r"\cup",
-    r"\{",
-    r"\}",
-    r"|",
-    r"answer",
-    r"is",
-    r"####",
-    r"<answer>",
-    r"</answer>",
-    r"**",
-    r"\infty",
-    r"²",
-    r"٣",
-    r"1e999",
-    r"\overline{3}",
-]
+TOKENS = r"""\boxed{ } { ( ) [ ] \frac \sqrt ^ _ , . : = < \pm \text{ \begin{pmatrix} \end{pmatrix} \\ & $ % ° 0 1 99999
+x or - / ! \cup \{ \} | answer is #### <answer> </answer> ** \infty ² ٣ 1e999 \overline{3}"""
 
 
-@given(*[st.lists(st.sampled_from([*PIECES, " ", "\n"]), max_size=14).map("".join)] * 2)
+@given(*[st.lists(st.sampled_from([*TOKENS.split(), " ", "\n"]), max_size=14).map("".join)] * 2)
 def test_no_text_breaks_the_fast_path(gold, response):
     answer = extract(response) or response
     try:

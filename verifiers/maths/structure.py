@@ -13,7 +13,7 @@ _ROW = re.compile(r"\\newrow")
 _CELL = re.compile("&")
 _MATRIX = re.compile(r"([^=<>,]*?)[(\[]? ?\\begin\{matrix\}((?:(?!\\begin).)*)\\end\{matrix\} ?[)\]]?")
 _SET_BUILDER = re.compile(r"\s*[a-z]\s*(?:\\in\s*\\mathbb\{R\}\s*)?[|:](.+)")
-_THOUSANDS = re.compile(r"(?<![\d.])(?<!\d[, ])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?![\d/]|,\d)")
+_THOUSANDS = re.compile(r"(?<![\d.])(?<!\d[, ])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+(?!/))(?!\d|,\d)")
 _NAME = re.compile(
     r"(?:\\(?!frac|sqrt|pi)[a-zA-Z]+ ?)?(?:[a-zA-Z ]+|\{[a-zA-Z ]+\})?(?:_\{?\w+\}?)?(?:\^\{-1\}|')?(?:\([a-z, ]+\))?"
 )
