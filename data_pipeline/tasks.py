@@ -41,7 +41,7 @@ def running_total(rng: random.Random, changes: int = 3, largest: int = 9, show_s
         loses = amount < total and rng.random() < 0.5
         after = total - amount if loses else total + amount
         sentences.append(rng.choice(_LOSSES if loses else _GAINS).format(amount))
-        steps.append(f"{total}{'-' if loses else '+'}{amount}={after}")
+        steps.append(f"{total} {'-' if loses else '+'} {amount} = {after}")
         total = after
     return _row(rng, " ".join([*sentences, "How many now?"]), total, "\n".join(steps), show_steps)
 

@@ -1,6 +1,6 @@
 """The policy and the critic as they are trained: sequences in, one value per response token out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core.resources import Resources
+from .backends.ulysses import SequenceGroup
 from .backends.world import zero_stage
 from .hardware import Hardware
 from .matmul import train_through_onednn
@@ -15,6 +16,11 @@ from .packing import Ids, Packed, enable_packing, hidden_states
 from .token_head import TokenHead
 
 Example = tuple[Ids, Ids]  # prompt and response
+Head = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+
+
+def _response_tokens(examples: Sequence[Example], device: torch.device) -> Tensor:
+    return torch.tensor([token for _, response in examples for token in response], device=device)
 
 
 class _Network(nn.Module):
@@ -24,6 +30,8 @@ class _Network(nn.Module):
         super().__init__()
         self.model, self.hardware = model, hardware
         self.packs = enable_packing(model)
+        shared_by = resources.sequence_parallel
+        self.sequence_group = SequenceGroup(shared_by, model, self.packs) if shared_by > 1 else None
         if hardware.dtype == torch.float32 and not zero_stage(resources):
             train_through_onednn(model)
         if resources.activation_checkpointing:
@@ -36,17 +44,25 @@ class _Network(nn.Module):
         """Does nothing, since dropout would make the old and the new log-probabilities differ."""
         return self
 
-    def states(self, examples: Sequence[Example]) -> Tensor:
-        """[response tokens, width]: the last layer's state just before each response token."""
+    def per_token(self, examples: Sequence[Example], head: Head) -> tuple[Tensor, ...]:
+        """`head`'s outputs, from the last layer's state just before each response token and that token's id."""
+        device = self.hardware.device
+        targets = _response_tokens(examples, device)
         if not self.packs:
             inputs, before_response = self.padded(examples)
-            return self.model.base_model(**inputs).last_hidden_state[before_response]
-        packed = Packed([(prompt, response[:-1]) for prompt, response in examples], self.hardware.device)
-        wanted = torch.cat(
-            [places[len(prompt) - 1 :] for places, (prompt, _) in zip(packed.places, examples, strict=True)]
-        )
-        states = hidden_states(self.model, packed.ids, packed.positions, packed.attend)
-        return states.squeeze(0).index_select(0, wanted.to(states.device))
+            with self.hardware.autocast():
+                states = self.model.base_model(**inputs).last_hidden_state[before_response]
+            return head(states, targets)
+        packed = Packed([(prompt, response[:-1]) for prompt, response in examples], device)
+        starts = [len(prompt) - 1 for prompt, _ in examples]
+        wanted = torch.cat([places[start:] for places, start in zip(packed.places, starts, strict=True)]).to(device)
+        if group := self.sequence_group:
+            with self.hardware.autocast():
+                states, own = group.states(self.model, packed, wanted)
+            return tuple(group.join(output, own, len(wanted)) for output in head(states, targets[own]))
+        with self.hardware.autocast():
+            states = hidden_states(self.model, packed.ids, packed.positions, packed.attend)
+        return head(states.squeeze(0).index_select(0, wanted), targets)
 
     def padded(self, examples: Sequence[Example]) -> tuple[dict[str, Any], Tensor]:
         """Masks come from lengths, as the pad token may be the EOS."""
@@ -76,14 +92,10 @@ class PolicyNetwork(_Network):
         With `project`, a [width, k] matrix, the one output is instead the hidden states times that matrix.
         """
         if project is not None:
-            with self.hardware.autocast():
-                states = self.states(examples)
-            return (states.float() @ project.to(states.device),)
-        targets = torch.tensor([token for _, response in examples for token in response], device=self.hardware.device)
+            return self.per_token(examples, lambda states, _: (states.float() @ project.to(states.device),))
         if self.packs:
-            with self.hardware.autocast():
-                states = self.states(examples)
-            return self.head(states, targets, temperature)
+            return self.per_token(examples, lambda states, targets: self.head(states, targets, temperature))
+        targets = _response_tokens(examples, self.hardware.device)
         inputs, before_response = self.padded(examples)
         with self.hardware.autocast():
             logits = self.model(**inputs).logits[before_response]
@@ -114,6 +126,4 @@ class ValueNetwork(_Network):
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor]:
         """[response tokens, heads], each read before its token."""
-        with self.hardware.autocast():
-            states = self.states(examples)
-        return (self.heads(states.float()),)
+        return self.per_token(examples, lambda states, _: (self.heads(states.float()),))

@@ -8,7 +8,7 @@ stages:
   # Half the worked solutions show their steps and half only answer. The later stages choose between the two habits.
   raw:
     kind: load
-    generate: {task: running_total, config: {changes: 3, show_steps: 0.5}}
+    generate: {task: running_total, config: {changes: 2, largest: 5, show_steps: 0.5}}
     count: 600
     splits: {test: 100}
   clean: {kind: clean, problems: raw, decontaminate_against: [raw.test], splits: {practice: 48}}
@@ -17,8 +17,8 @@ stages:
     traces: clean
     steps: 24
     batch_size: 6
-    optimizer: {lr: 1.5e-4, warmup: 3, schedule: linear}
-  picked: {kind: rejection_sample, model: cold, problems: clean.practice, samples: 3, keep: 1, max_tokens: 56}
+    optimizer: {lr: 1.0e-4, warmup: 3, schedule: linear}
+  picked: {kind: rejection_sample, model: cold, problems: clean.practice, samples: 3, keep: 1, max_tokens: 48}
   tuned:
     kind: sft
     model: cold
@@ -33,7 +33,7 @@ stages:
     steps: 8
     prompts: 4
     samples: 6
-    max_tokens: 56
+    max_tokens: 48
     optimizer: {lr: 1.0e-5}
     reference: {kl: 0.001, reset_every: 4}
   long: {kind: extend_context, model: rl, factor: 1.5}

@@ -47,8 +47,13 @@ def run(config: RlConfig, inputs: Inputs, context: Context) -> Metrics:
 
     session = open_session(config, inputs, context)
     prompter = session.prompter()
-    problems = _usable(config.problems, config, inputs, prompter, context)
-    held_out = _usable(config.validation.problems, config, inputs, prompter, context) if config.validation else []
+    problems, longest = _usable(config.problems, config, inputs, prompter, context)
+    held_out: list[Problem] = []
+    if config.validation:
+        held_out, longest_held_out = _usable(config.validation.problems, config, inputs, prompter, context)
+        longest = max(longest, longest_held_out)
+    if config.fresh:  # a new problem may be longer than any stored one
+        longest = prompter.window
     if seen := len({problem.question for problem in held_out} & {problem.question for problem in problems}):
         context.report.warn(f"{seen:,} validation problems are also trained on. Decontaminate against them in `clean`.")
     unverifiable = sum(problem.verifier is None for problem in problems) if not config.verifier.use else 0
@@ -59,15 +64,18 @@ def run(config: RlConfig, inputs: Inputs, context: Context) -> Metrics:
     refresh = _refresh(config, problems, held_out, inputs)
     with Grader(config.verifier, prompter.format, context) as grader:
         grader.prepare([problem for problem in (*problems, *held_out) if problem.verifier or config.verifier.use])
-        return train_rl(config, Task(problems, held_out, refresh, prompter, grader, context), session)
+        return train_rl(config, Task(problems, held_out, refresh, prompter, grader, context, longest), session)
 
 
-def _usable(name: str, config: RlConfig, inputs: Inputs, prompter: "Prompter", context: Context) -> list[Problem]:
-    """Tries every prompt now, so that an overlong one does not end the run days later."""
+def _usable(
+    name: str, config: RlConfig, inputs: Inputs, prompter: "Prompter", context: Context
+) -> tuple[list[Problem], int]:
+    """Tries every prompt now, so that an overlong one cannot end the run later. Also gives the longest sequence."""
     from ..data_pipeline import read_problems
 
     problems, limit = read_problems(inputs[name].path), max(config.limits())
-    fitting = [problem for problem in problems if prompter.prompt(prompter.format.messages(problem), limit)]
+    prompts = [prompter.prompt(prompter.format.messages(problem), limit) for problem in problems]
+    fitting = [problem for problem, prompt in zip(problems, prompts, strict=True) if prompt]
     if not fitting:
         raise InputError(
             f"`{name}` has {len(problems):,} problems, and none whose prompt fits beside {limit:,} response tokens.",
@@ -75,7 +83,7 @@ def _usable(name: str, config: RlConfig, inputs: Inputs, prompter: "Prompter", c
         )
     if len(fitting) < len(problems):
         context.report.warn(f"Left out {len(problems) - len(fitting):,} overlong prompts of `{name}`.")
-    return fitting
+    return fitting, limit + max(len(prompt.ids) for prompt in prompts if prompt)
 
 
 def _refresh(config: RlConfig, problems: list[Problem], held_out: list[Problem], inputs: Inputs) -> "Refresh | None":

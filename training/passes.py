@@ -38,15 +38,19 @@ def micro_batches(examples: Sequence[Example], budget: int, *, packs: bool = Tru
 
 class Passes:
     def __init__(self, learner: Learner, budget: int) -> None:
-        self.learner, self.world, self.budget = learner, learner.world, budget
+        self.learner, self.world = learner, learner.world
         self.network: Any = learner.network
+        # The ranks that share each sequence form one lane: they take the same micro-batches.
+        width = self.network.sequence_group.size if self.network.sequence_group else 1
+        self.lane, self.lanes = self.world.rank // width, self.world.size // width
+        self.budget, self.speaks_for_lane = budget * width, self.world.rank % width == 0
 
     def _own_batches(self, examples: Sequence[Example]) -> list[list[int]]:
         tokens = sum(len(prompt) + len(response) for prompt, response in examples)
-        budget = min(self.budget, -(-tokens // self.world.size)) if self.world.size > 1 else self.budget
+        budget = min(self.budget, -(-tokens // self.lanes)) if self.lanes > 1 else self.budget
         batches = micro_batches(examples, budget, packs=self.network.packs) or [[]]
-        batches += [[]] * (-len(batches) % self.world.size)
-        return batches[self.world.rank :: self.world.size]
+        batches += [[]] * (-len(batches) % self.lanes)
+        return batches[self.lane :: self.lanes]
 
     def _forward(self, examples: Sequence[Example], batch: list[int], options: dict[str, Any]) -> tuple[Tensor, ...]:
         return self.learner.forward([examples[index] for index in batch] or [self.network.FILLER], **options)
@@ -73,6 +77,6 @@ class Passes:
             self.learner.backward(loss, last=number == len(batches))
             sums.update({"loss": loss.item(), **logged})  # pyright: ignore[reportArgumentType, reportCallIssue]
         totals: Counter[str] = Counter()
-        for part in self.world.gather(sums):
+        for part in self.world.gather(sums if self.speaks_for_lane else Counter()):
             totals.update(part)
         return {**totals, "grad_norm": self.learner.step(lr)}

@@ -47,6 +47,8 @@ def zero_stage(resources: Resources) -> int | None:
 
 
 def join_world(resources: Resources) -> World:
+    if resources.ranks % resources.sequence_parallel:
+        raise InputError("`resources.sequence_parallel` has to divide `resources.ranks`.", fix="Raise `ranks`.")
     if zero_stage(resources) is None:
         return World()
     if "RANK" not in os.environ:

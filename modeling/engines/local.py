@@ -31,6 +31,8 @@ def open_engine(folder: Path, resources: Resources, report: Reporter, *, fp32_he
 
 
 class _LocalEngine:
+    takes_turns = False
+
     def __init__(self, model: Any, resources: Resources, fp32_head: bool) -> None:
         self.model, self.resources = model, resources
         self.device, self.dtype = model.device, model.dtype
@@ -68,6 +70,12 @@ class _LocalEngine:
     def abort(self, tickets: Iterable[int]) -> None:
         gone = set(tickets)
         self.waiting = deque(completion for completion in self.waiting if completion.ticket not in gone)
+
+    def rest(self) -> None:
+        """The cache is freed as soon as the last sequence ends, so there is nothing more to give back."""
+
+    def close(self) -> None:
+        """There is no process to end."""
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

@@ -25,17 +25,18 @@ WORK = {
         "rl",
         {**GRPO, "advantage": "gae", "critic": {"optimizer": OPTIMIZER}, "reference": {"kl": 0.1, "ema": 0.5}},
     ),
-    "lora": ("rl", {**GRPO, "lora": {"rank": 2}, "reference": {"kl": 0.1}, "segments": {"count": 2}}),
+    "lora": ("rl", {**GRPO, "lora": {"rank": 2}, "reference": {"kl": 0.1}, "segments": {"count": 2}, "staleness": 1}),
 }
 LAYOUTS = {
     "zero3": {"zero": 3},
     "zero2": {"zero": 2},
     "zero1": {"zero": 1},
+    "ulysses": {"zero": 3, "sequence_parallel": 2, "activation_checkpointing": True},
     "zero3_offload": {"zero": 3, "offload": True, "activation_checkpointing": True},
 }
 CASES = [
     *((work, "zero3") for work in WORK),
-    *((work, layout) for work in ("sft", "critic_ema") for layout in ("zero1", "zero2", "zero3_offload")),
+    *((work, layout) for work in ("sft", "critic_ema") for layout in ("zero1", "zero2", "zero3_offload", "ulysses")),
 ]
 
 

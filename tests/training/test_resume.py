@@ -23,6 +23,7 @@ CASES = {
     ),
     "lora_ema": ("rl", {**RL, "lora": {"rank": 2}, "reference": {"kl": 0.1, "ema": 0.9}, "updates": 2}),
     "segments": ("rl", {**RL, "segments": {"count": 3, "importance": "sais"}, "dynamic_sampling": {}}),
+    "overlap": ("rl", {**RL, "staleness": 1, "dynamic_sampling": {}}),
     "critic": (
         "rl",
         {

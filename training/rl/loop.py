@@ -7,6 +7,7 @@ Every rank holds the same responses and takes the same decisions. Rank 0 alone g
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from ...core.generation import ModelOpener
 from ...core.problem import Problem
 from ...core.seeds import derive_seed
 from ...core.trajectory import Group, Trajectory
-from ...modeling.engines.local import open_engine
+from ...modeling.engines.opening import open_engine
 from ...modeling.prompter import Prompter
 from ...verifiers.grader import Grader
 from ..checkpoints import ROLLOUTS, State
@@ -49,10 +50,13 @@ class Task:
     prompter: Prompter
     grader: Grader
     models: ModelOpener
+    longest_sequence: int  # prompt and response, for the engine to reserve
 
 
 class RlTrainer:
-    def __init__(self, settings: RlSettings, task: Task, session: Session, state: State | None) -> None:
+    def __init__(
+        self, settings: RlSettings, task: Task, session: Session, state: State | None, cleanup: ExitStack
+    ) -> None:
         self.settings, self.task, self.session, self.world = settings, task, session, session.world
         saved = state.read_values() if state else {}
         self.policy = Policy(settings, session, task.prompter, state, settings.fp32_head)
@@ -61,7 +65,16 @@ class RlTrainer:
         self.critic = Critic(settings, session, state) if settings.advantage == "gae" else None
 
         weights = state.checkpoint if state else session.model.path
-        self.engine = open_engine(weights, session.resources, session.report, fp32_head=settings.fp32_head)
+        self.engine = open_engine(
+            weights,
+            session.resources,
+            session.report,
+            fp32_head=settings.fp32_head,
+            max_length=task.longest_sequence,
+            world=self.world,
+            for_training=True,
+        )
+        cleanup.callback(self.engine.close)
         self.sampler = Sampler(settings, self.engine, task.prompter, task.grader, self.world)
         self.prompts = PromptSource(settings, task.problems, task.refresh, saved.get("prompts"))
         self.rollouts = Rollouts(settings, self.prompts, self.sampler, saved.get("rollouts"))
@@ -75,10 +88,11 @@ class RlTrainer:
         settings = self.settings
         metrics = self.prompts.find_edge(step, self.sampler, self.session.report)
         rollout = self.rollouts.collect(step)
-        if rollout.training:
-            metrics |= self._reward(rollout.batch, step)
-            metrics |= self._learn(rollout, step)
-            self.engine.load_weights(self.policy.weights())
+        with self.rollouts.while_training(step):
+            if rollout.training:
+                metrics |= self._reward(rollout.batch, step)
+                metrics |= self._learn(rollout, step)
+        self.engine.load_weights(self.policy.weights())
         metrics |= rollout_metrics(rollout, step - 1, compares_groups=self.critic is None)
         if settings.segments:
             metrics["in_flight"] = len(self.rollouts.in_flight)
@@ -176,7 +190,8 @@ class RlTrainer:
 
 def train_rl(settings: RlSettings, task: Task, session: Session) -> dict[str, Any]:
     driver = Driver("rl", settings, settings.steps, session, settings.monitors)
-    metrics = driver.run(lambda state: RlTrainer(settings, task, session, state))
+    with ExitStack() as cleanup:
+        metrics = driver.run(lambda state: RlTrainer(settings, task, session, state, cleanup))
     history = driver.history[: metrics["steps"]]
     responses = [row["groups"] * settings.samples for row in history]
     unjudged = round(sum(row.get("unjudged", 0) * count for row, count in zip(history, responses, strict=True)))

@@ -69,6 +69,9 @@ class RolloutSettings(Sampling):
     samples: int = Field(8, ge=1, description="Responses to each.")
     length_stages: list[LengthStage] = Field([], description="Later values of `max_tokens`.")
     segments: SegmentSettings | None = Field(None, description="Segment rollout.")
+    staleness: Literal[0, 1] = Field(
+        0, description="At 1 the next step is decoded during the update, so its responses are one step old."
+    )
     stop_repetition: RepetitionStop | None = Field(None, description="An early stop on loops.")
     dynamic_sampling: DynamicSampling | None = Field(None, description="Replace groups that give no signal.")
     edge: EdgeSettings | None = Field(None, description="Sample problems at the edge of the model's competence.")

@@ -1,13 +1,14 @@
 """Generates and grades responses. The ranks share the decoding, rank 0 grades, and all end with the same results."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from ...core.generation import Sampling
 from ...core.problem import Problem, Verdict
 from ...core.seeds import derive_seed
 from ...core.trajectory import Group, Trajectory
 from ...modeling.backends.world import World
-from ...modeling.engines.base import Engine, LoopStop, Request, generate
+from ...modeling.engines.base import Completion, Engine, LoopStop, Request, generate
 from ...modeling.prompter import Prompter
 from ...verifiers.grader import Grader
 from .settings import RlSettings
@@ -16,6 +17,8 @@ from .settings import RlSettings
 class Sampler:
     def __init__(self, settings: RlSettings, engine: Engine, prompter: Prompter, grader: Grader, world: World) -> None:
         self.settings, self.engine, self.prompter, self.grader, self.world = settings, engine, prompter, grader, world
+        # A model that grades would compete with the engine, and does better on one large batch.
+        self._grades_early = world.is_first and not (settings.verifier.judge or settings.verifier.reward_model)
 
     def start(self, problems: Sequence[Problem], samples: int, limit: int, *purpose: str | int) -> list[Group]:
         """Empty responses, with seeds of their own. A prompt that the format drops as overlong gets no group."""
@@ -26,37 +29,33 @@ class Sampler:
                 groups.append([Trajectory(problem, prompt.ids, seed, limit, prompt.prefill) for seed in seeds])
         return groups
 
-    def extend(self, groups: Sequence[Group], sampling: Sampling, version: int) -> None:
-        """Decode up to `sampling.max_tokens` more of each unfinished response."""
-        shares = [
-            [response for group in groups[rank :: self.world.size] for response in group if response.finish is None]
-            for rank in range(self.world.size)
-        ]
-        own = generate(self.engine, [self._request(response, sampling) for response in shares[self.world.rank]])
-        results = self.world.gather([(c.token_ids, c.logprobs, c.finish, c.confident_run) for c in own])
-        for share, outputs in zip(shares, results, strict=True):
-            for response, (ids, logprobs, finish, confident_run) in zip(share, outputs, strict=True):
-                response.token_ids += ids
-                response.engine_logprobs += logprobs
-                response.trains += [True] * len(ids)
-                response.versions += [version] * len(ids)
-                response.confident_run = confident_run
-                if finish != "length" or len(response.token_ids) >= response.limit:
-                    response.finish = finish
-                    response.text = response.prefill + self.prompter.decode(response.token_ids)
+    def decode(self, groups: Sequence[Group], sampling: Sampling, version: int) -> None:
+        """Up to `sampling.max_tokens` more of this rank's unfinished responses. It waits for no other rank."""
+        own = [(r, group) for group in groups[self.world.rank :: self.world.size] for r in group if not r.finish]
+        grading: list[Future[None]] = []
 
-    def grade(self, groups: Sequence[Group]) -> None:
-        chosen = self.settings.verifier.use
-        checkable = [response for group in groups for response in group if chosen or response.problem.verifier]
-        asked = []
-        for response in checkable:
-            if response.truncated and self.settings.reward.truncated != "grade":
-                response.verdict = Verdict.of(False, reason="cut off")
-            else:
-                asked.append(response)
-        problems, texts = [response.problem for response in asked], [response.text for response in asked]
-        verdicts = self.world.from_first(lambda: self.grader.grade(problems, texts))
-        for response, verdict in zip(asked, verdicts, strict=True):
+        with ThreadPoolExecutor(1) as beside_the_engine:
+
+            def take(index: int, completion: Completion) -> None:
+                response, group = own[index]
+                self._add(response, completion, version)
+                if self._grades_early and is_whole(group):
+                    grading.append(beside_the_engine.submit(self._grade, group))
+
+            generate(self.engine, [self._request(response, sampling) for response, _ in own], take)
+        for future in grading:
+            future.result()
+
+    def settle(self, groups: Sequence[Group]) -> None:
+        """Pass on what each rank decoded, and grade the groups that are whole."""
+        size = self.world.size
+        for rank, share in enumerate(self.world.gather(groups[self.world.rank :: size]) if size > 1 else []):
+            for group, decoded in zip(groups[rank::size], share, strict=True):
+                group[:] = decoded
+        whole = [response for group in filter(is_whole, groups) for response in group]
+        if self.world.is_first:
+            self._grade(whole)
+        for response, verdict in zip(whole, self.world.broadcast([r.verdict for r in whole]), strict=True):
             response.verdict = verdict
 
     def attempt(
@@ -64,8 +63,8 @@ class Sampler:
     ) -> list[Group]:
         """Whole, graded responses that are not for training."""
         groups = self.start(problems, samples, sampling.max_tokens, *purpose)
-        self.extend(groups, sampling, version=0)
-        self.grade(groups)
+        self.decode(groups, sampling, version=0)
+        self.settle(groups)
         return groups
 
     def _request(self, response: Trajectory, sampling: Sampling) -> Request:
@@ -79,6 +78,33 @@ class Sampler:
             tuple(response.token_ids),
             LoopStop(stop.tokens, stop.probability, response.confident_run) if stop else None,
         )
+
+    def _add(self, response: Trajectory, completion: Completion, version: int) -> None:
+        response.token_ids += completion.token_ids
+        response.engine_logprobs += completion.logprobs
+        response.trains += [True] * len(completion.token_ids)
+        response.versions += [version] * len(completion.token_ids)
+        response.confident_run = completion.confident_run
+        if completion.finish != "length" or len(response.token_ids) >= response.limit:
+            response.finish = completion.finish
+            response.text = response.prefill + self.prompter.decode(response.token_ids)
+
+    def _grade(self, responses: Sequence[Trajectory]) -> None:
+        asked = []
+        for response in responses:
+            if response.verdict or not (self.settings.verifier.use or response.problem.verifier):
+                continue
+            if response.truncated and self.settings.reward.truncated != "grade":
+                response.verdict = Verdict.of(False, reason="cut off")
+            else:
+                asked.append(response)
+        verdicts = self.grader.grade([r.problem for r in asked], [r.text for r in asked]) if asked else []
+        for response, verdict in zip(asked, verdicts, strict=True):
+            response.verdict = verdict
+
+
+def is_whole(group: Group) -> bool:
+    return all(response.finish for response in group)
 
 
 def judged(group: Group) -> Group:

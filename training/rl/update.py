@@ -22,8 +22,8 @@ class PolicyUpdate:
             settings.loss.function.load() if settings.loss.function else None
         )
         self.kl_in_loss = bool(settings.reference.kl) and settings.reference.placement == "loss"
-        # Under SAIS the old log-probabilities are the engine's, so the ratio already covers the engine's gap.
-        self.old_is_engine = settings.segments is not None and settings.segments.importance == "sais"
+        # The weights that wrote a stale token are gone, so the engine's log-probability stands in, gap and all.
+        self.old_is_engine = settings.segments.importance == "sais" if settings.segments else bool(settings.staleness)
 
     def gives_gradient(self, response: Trajectory) -> bool:
         return bool(self.kl_in_loss or self.settings.loss.entropy_bonus or self.objective) or any(response.advantages)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longthink.core import Problem
 from longthink.data_pipeline.generated import Generator
+from longthink.modeling.engines.local import ContinuousEngine
 from longthink.stages.rl import RlConfig
 from longthink.training.rl.reference import reset_is_due
 from longthink.training.rl.settings import ReferenceSettings
@@ -127,6 +128,14 @@ def test_only_sais_sees_the_age_of_a_segment(toy, tmp_path, importance, clips):
     run = run_rl(tmp_path, toy, steps=7, segments={"count": 4, "importance": importance}, loss={"clip_low": 0.01})
     assert any(run.series("clipped")) == clips
     assert max(run.series("engine_gap")) < 1e-4
+
+
+def test_decoding_beside_the_update_is_one_step_stale_and_equals_taking_turns(toy, tmp_path, monkeypatch):
+    beside = run_rl(tmp_path / "beside", toy, steps=4, staleness=1, loss={"clip_low": 0.01})
+    assert beside.series("token_age") == [0, 1, 1, 1]
+    assert [share > 0 for share in beside.series("clipped")] == [False, True, True, True]
+    monkeypatch.setattr(ContinuousEngine, "takes_turns", True)
+    assert distance(run_rl(tmp_path / "turns", toy, steps=4, staleness=1, loss={"clip_low": 0.01}).out, beside.out) == 0
 
 
 def test_dynamic_sampling_fills_the_batch_with_mixed_groups_whatever_the_shaping(toy, tmp_path):

@@ -1,0 +1,73 @@
+"""DeepSpeed's Ulysses: several ranks hold a slice of one sequence each, and trade slices for heads to attend."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.errors import InputError
+from ..packing import Packed, hidden_states
+
+
+class _Joined(torch.autograd.Function):
+    """Every rank computes the whole loss from the sum, so each passes the gradient back to its own part only."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        whole = part.clone()
+        dist.all_reduce(whole, group=group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+class SequenceGroup:
+    """`size` neighbouring ranks, which take the same micro-batches."""
+
+    def __init__(self, size: int, model: Any, packs: bool) -> None:
+        heads, ranks = model.config.num_attention_heads, dist.get_world_size()
+        if not packs:
+            raise InputError(
+                f"Ulysses splits full attention, and `{model.config.model_type}` models have other layers too.",
+                place="resources.sequence_parallel",
+                fix="Set it to 1.",
+            )
+        if heads % size or ranks % size:
+            raise InputError(
+                f"{size} does not divide both the {ranks} ranks and the model's {heads} attention heads.",
+                place="resources.sequence_parallel",
+                fix="Choose a number that does.",
+            )
+        self.size, self.rank = size, dist.get_rank() % size
+        self.group, _ = dist.new_subgroups(size)
+
+    def states(self, model: Any, packed: Packed, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """The last layer's states at those of the `wanted` places that lie in this rank's slice, and which they are."""
+        from deepspeed.sequence.layer import DistributedAttention  # pyright: ignore[reportMissingImports]
+
+        tokens = packed.ids.shape[1]
+        spare = -tokens % self.size
+        length = (tokens + spare) // self.size
+        start = self.rank * length
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            def over_own_heads(*whole: Tensor) -> Tensor:  # each [1, all tokens, own heads, dim]
+                q, k, v = (tensor.transpose(1, 2) for tensor in whole)
+                return F.pad(packed.attend(layer, q, k, v, scale), (0, 0, 0, 0, 0, spare))
+
+            if key.shape[1] % self.size:  # too few key heads to go round
+                key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+            attention: Any = DistributedAttention(over_own_heads, self.group, scatter_idx=2, gather_idx=1)  # pyright: ignore[reportArgumentType]
+            return attention(*(tensor.transpose(1, 2) for tensor in (query, key, value)), batch_dim_idx=0)
+
+        ids, positions = (F.pad(row, (0, spare))[:, start : start + length] for row in (packed.ids, packed.positions))
+        own = ((wanted >= start) & (wanted < start + length)).nonzero()[:, 0]
+        return hidden_states(model, ids, positions, attend).squeeze(0).index_select(0, wanted[own] - start), own
+
+    def join(self, values: Tensor, own: Tensor, total: int) -> Any:
+        """From this rank's rows of a result, to all the rows."""
+        return _Joined.apply(values.new_zeros(total, *values.shape[1:]).index_copy(0, own, values), self.group)
