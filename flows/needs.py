@@ -49,7 +49,11 @@ def _model_bytes(node: Node, parameters: int) -> int:
     config, copies = node.config, 1
     if node.stage.holds == "training":
         trained = 1 if getattr(config, "lora", None) else 4
-        copies = trained + bool(getattr(config, "reference", None)) + 4 * bool(getattr(config, "critic", None))
+        copies = (
+            trained
+            + bool(getattr(getattr(config, "reference", None), "kl", 0))
+            + 4 * bool(getattr(config, "critic", None))
+        )
     return parameters * _FP32 * copies
 
 

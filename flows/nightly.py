@@ -40,7 +40,7 @@ class Night:
     challenger: str | None = None
     champion: str | None = None  # the version that it was compared with
     promoted: str | None = None  # the version that the champion's alias moved to
-    # By benchmark: accuracy and interval; with a champion also champion, difference, difference_interval, p_value, verdict.
+    # By benchmark: the accuracy with its interval, and the paired comparison where there is a champion.
     benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def summary(self) -> str:

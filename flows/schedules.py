@@ -107,14 +107,14 @@ def _cron_schedule(cron: str, timezone: str, workspace: Workspace) -> Any:
         ZoneInfo(timezone)
     except (KeyError, ValueError, OSError):
         raise InputError(f"There is no time zone `{timezone}`.", fix="Write it as `Europe/Paris` or `UTC`.") from None
-    import_prefect(workspace)
-    from prefect.client.schemas.schedules import CronSchedule
-
     if _next_time(cron, timezone) is None:
         raise InputError(
             f"`{cron}` is not a cron expression that ever fires.",
             fix='Give minute, hour, day, month and weekday: "0 2 * * *" is 02:00 every day.',
         )
+    import_prefect(workspace)
+    from prefect.client.schemas.schedules import CronSchedule
+
     try:
         return CronSchedule(cron=cron, timezone=timezone)
     except ValueError:

@@ -57,7 +57,7 @@ def serve_ui(
             page, folder = f"http://{LOOPBACK}:{port}", workspace.folder("mlflow")
             with mlflow_adapter.explained_faults("opening its database"):
                 command = mlflow_adapter.Mlflow(workspace).server_command(port)
-            settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+            settings = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_ENABLE_AI_GATEWAY": "false"}
             child = children["MLflow's server"] = Child(command, folder / "server.log", settings, cwd=folder)
             stack.callback(child.close)
             wait_until_healthy(child, f"{page}/health", "MLflow's server")

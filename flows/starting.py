@@ -71,7 +71,11 @@ def _copy(like: str, name: str, file: Path) -> str:
     if str(like) not in bundled_recipes():  # its paths are relative to its own folder, which `extends` honours
         return f"name: {_scalar(name)}\nextends: {_relative(original, file)}\n"
     text = re.sub(r"(?m)^name:.*\n", "", original.read_text(encoding="utf-8"))
-    return f"name: {_scalar(name)}\n{text}"
+
+    def anchor(word: re.Match[str]) -> str:  # the small data files that ship beside it
+        return _scalar(str(original.parent / word[0])) if (original.parent / word[0]).is_file() else word[0]
+
+    return f"name: {_scalar(name)}\n" + re.sub(r"(?<=[ \[])\w[\w-]*/[\w./-]+", anchor, text)
 
 
 def _fresh(file: Path, name: str, model: str, data: str | Path | None, test: str | Path | None) -> str:

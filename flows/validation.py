@@ -1,5 +1,6 @@
 """Turns written settings into a config, and pydantic's complaints into one error with its line."""
 
+import contextlib
 import re
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,25 +60,24 @@ def _prepare(written: Written, kinds: list[Any], folder: Path) -> Written:
 
 
 def _anchor(text: str, kinds: set[type], folders: Sequence[Path], default: Path) -> str:
-    module, _, name = text.rpartition(":")
-    if module and any(issubclass(kind, Plugin) for kind in kinds):
-        file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
-        if found := next((folder / file for folder in folders if (folder / file).is_file()), None):
-            return f"{found}:{name}"
-    if text and any(not issubclass(kind, Plugin) for kind in kinds):
-        for folder in folders:
-            if _exists(folder / text):
-                return str(folder / text)
-        if not text.startswith("~") and (kinds == {LocalFile} or _exists(default / text)):
-            return str(folders[0] / text)  # missing, and the error has to name the place where it was meant to be
+    """Only a setting's type knows whether a text is a path, so each type reads it in each folder."""
+    for folder in folders:
+        if (anchored := _as_path(text, kinds, folder)) is not None:
+            return anchored
+    if text and not text.startswith("~") and (kinds == {LocalFile} or _as_path(text, kinds, default)):
+        return str(folders[0] / text)  # missing, and the error has to name the place where it was meant to be
     return text
 
 
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except (OSError, ValueError):  # long text is no path
-        return False
+def _as_path(text: str, kinds: set[type], folder: Path) -> str | None:
+    for kind in kinds:
+        with contextlib.suppress(InputError, OSError, ValueError, RuntimeError):
+            parsed = kind.parse(text, folder) if text and issubclass(kind, SpecialText) else None
+            if isinstance(parsed, Plugin):
+                return str(parsed)
+            if isinstance(parsed, LocalFile):
+                return str(folder / Path(text).expanduser())  # and not `parsed`, which is one match of a pattern
+    return None
 
 
 def _path_kinds(kinds: list[Any], depth: int = 2) -> set[type]:

@@ -1,0 +1,67 @@
+import json
+
+import pytest
+
+from longthink.flows import run_recipe
+from longthink.infra.workspace import Workspace
+from support.commands import write_recipe
+from support.servers import home, use_workspace  # noqa: F401
+
+SEVENS = {
+    "base": {"kind": "new_model", "layers": 1, "width": 32, "heads": 2},
+    "raw": {"kind": "load", "source": "train.jsonl"},
+    "test": {"kind": "load", "source": "test.jsonl"},
+    "clean": {"kind": "clean", "problems": "raw", "duplicates": "exact"},
+    "cold": {"kind": "sft", "traces": "clean", "steps": 60, "optimizer": {"lr": 0.01}, "checkpoints": {"every": 20}},
+    "rl": {
+        "kind": "rl",
+        "model": "cold",
+        "problems": "clean",
+        "steps": 3,
+        "prompts": 4,
+        "samples": 8,
+        "temperature": 1.6,  # hot enough that some answers are wrong, and so there is a gradient
+        "max_tokens": 12,
+        "optimizer": {"lr": 1e-4},
+        "reference": {"kl": 0.01, "reset_every": 2},
+    },
+    "report": {
+        "kind": "evaluate",
+        "models": ["base", "cold@every:20", "rl"],
+        "benchmarks": ["test"],
+        "max_tokens": 12,
+        "temperature": 0,
+    },
+}
+
+
+@pytest.fixture(scope="session")
+def sevens_run(use_workspace, tmp_path_factory):  # noqa: F811
+    """A real pipeline that learns one thing: the answer is 7."""
+    folder = tmp_path_factory.mktemp("sevens")
+    for name, numbers in (("train", range(60)), ("test", range(100, 120))):
+        rows = [{"question": f"{number} + 7 - {number}?", "answer": "7"} for number in numbers]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    recipe = write_recipe(folder / "sevens.yaml", SEVENS)
+    with pytest.MonkeyPatch.context() as patch:
+        use_workspace(patch, folder / "home")
+        return recipe, run_recipe(recipe)
+
+
+@pytest.fixture
+def sevens(sevens_run, use_workspace, monkeypatch):  # noqa: F811
+    """The recipe and its first run, with their workspace in use. Tests add to it, and remove nothing."""
+    use_workspace(monkeypatch, sevens_run[0].parent / "home")
+    return sevens_run
+
+
+@pytest.fixture
+def mlflow_client():
+    """MLflow's own client on the workspace in use, so that no test sees it through our adapter."""
+    from mlflow import MlflowClient
+
+    def open_client(uri=None):
+        uri = uri or f"sqlite:///{Workspace().home}/mlflow/mlflow.db"
+        return MlflowClient(uri, uri)
+
+    return open_client

@@ -1,0 +1,27 @@
+from longthink.infra.machine import Machine, Need
+
+
+def test_stages_share_cores_and_memory_and_one_too_large_runs_alone(tmp_path):
+    machine = Machine(tmp_path, cores=4, memory=10, gpus=[])
+    first = machine.try_take(Need(cores=2, memory=6))
+
+    assert machine.try_take(Need(cores=3, memory=1)) is None
+    assert machine.try_take(Need(cores=1, memory=5)) is None
+    second = machine.try_take(Need(cores=2, memory=4))
+    assert machine.try_take(Need()) is not None  # a data stage
+
+    machine.give_back(first)
+    assert machine.try_take(Need(cores=9, memory=99)) is None
+    machine.give_back(second)
+    assert machine.try_take(Need(cores=9, memory=99)) is not None
+
+
+def test_two_runs_never_take_one_gpu(tmp_path):
+    one, other = (Machine(tmp_path, cores=8, memory=10, gpus=["0", "1", "2"]) for _ in range(2))
+
+    taken = one.try_take(Need(gpus=2))
+
+    assert other.try_take(Need(gpus=2)) is None
+    assert (list(taken.gpus), list(other.try_take(Need(gpus=1)).gpus)) == (["0", "1"], ["2"])
+    one.give_back(taken)
+    assert list(other.try_take(Need(gpus=2)).gpus) == ["0", "1"]

@@ -1,0 +1,67 @@
+"""A user's stages that load no model, so that tests of the cache and of faults are quick."""
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+from longthink.core import LocalFile, ProblemsRef, Stopped, Unkeyed
+from longthink.stages import StageConfig, stage
+
+FILE = __file__
+
+
+class TextConfig(StageConfig):
+    text: str = ""
+    file: LocalFile | None = None
+    after: list[ProblemsRef] = []  # noqa: RUF012
+    unused: int = 0  # changes the key and not the bytes
+    random: bool = False
+    gate: Annotated[str | None, Unkeyed()] = None  # it touches GATE.PID, and waits until GATE exists
+    fault: Annotated[str | None, Unkeyed()] = None
+
+
+@stage(TextConfig, makes="problems")
+def text(config, inputs, context):
+    if config.gate:
+        context.report.metrics(1, {"pass@8": 0.25})
+        Path(f"{config.gate}.{os.getpid()}").touch()
+        while not Path(config.gate).exists():
+            time.sleep(0.02)
+        context.report.metrics(2, {"pass@8": 0.5})
+    if config.fault == "raise":
+        raise ValueError(f"refused {os.environ.get('TOY_API_KEY')}")
+    if config.fault == "die":
+        os.kill(os.getpid(), 9)
+    if config.fault == "disk":
+        Path("/dev/full").write_text("x")
+    print("printed by the stage", os.environ.get("TOY_API_KEY", ""))
+    parts = [(inputs[name].path / "text").read_text() for name in config.after]
+    parts += [Path(config.file).read_text() if config.file else "", config.text, os.urandom(8).hex() * config.random]
+    (context.out / "text").write_text("".join(parts))
+    return {"length": len("".join(parts))}
+
+
+class CountConfig(StageConfig):
+    steps: int
+
+
+@stage(CountConfig, makes="problems", holds="training")
+def count(config, inputs, context):
+    """Saves only when it is asked to stop, and goes on for ever unless it has resumed."""
+    saved = context.work / "saved"
+    first = int(saved.read_text()) if saved.exists() else 0
+    step = 0
+    while not first:
+        step += 1
+        context.report.progress(step, config.steps, "steps")
+        time.sleep(0.05)
+        if context.report.stop_requested:
+            saved.write_text(str(step))
+            raise Stopped("Stopped and saved.")
+    (context.out / "text").write_text("counted")
+    return {"resumed_after": first}
+
+
+def toy(function="text", **settings):
+    return {"kind": f"{FILE}:{function}", **settings}
