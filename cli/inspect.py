@@ -37,7 +37,9 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--sheet", metavar="NAME", help="of a workbook")
     group.add_argument("--encoding", metavar="NAME", help="such as gb18030")
     group.add_argument("--delimiter", metavar="CHARACTER", help="between the cells of a table")
-    group.add_argument("--format", choices=["json", "table", "text"], help="where the content does not tell")
+    group.add_argument(
+        "--format", choices=["json", "table", "text", "document"], help="where the content does not tell"
+    )
     group.add_argument("--first-choice", type=int, choices=[0, 1], help="the number of the first option")
     group.add_argument(
         "--decimal-comma", action=argparse.BooleanOptionalAction, help="read the answer 1.234,5 as 1234.5"

@@ -14,17 +14,19 @@ from .values import BadRow, is_blank, plain_name, structured
 class Columns(Settings):
     """Names the columns that are not recognised. A dot reaches inside a cell, as in `reward_model.ground_truth`."""
 
-    question: str | list[str] | None = Field(None, description="Several columns are joined with a space.")
-    answer: str | None = Field(None, description="The final answer, or a solution that marks one.")
-    reasoning: str | None = Field(None, description="What goes between the think tags.")
-    solution: str | None = Field(None, description="A worked solution: the reasoning, and the answer if it marks one.")
-    response: str | None = Field(None, description="A model's whole reply, with or without think tags.")
-    choices: str | list[str] | None = Field(None, description="A list of options, or one column for each.")
-    messages: str | None = Field(None, description="A chat.")
-    system: str | None = Field(None, description="A system prompt.")
-    text: str | None = Field(None, description="Plain text with no question, for mid-training or extraction.")
-    tests: str | None = Field(None, description="Python assertions, or input and output cases.")
-    verifier: str | None = Field(None, description="Holds each row's verifier.")
+    question: str | list[str] | None = Field(default=None, description="Several columns are joined with a space.")
+    answer: str | None = Field(default=None, description="The final answer, or a solution that marks one.")
+    reasoning: str | None = Field(default=None, description="What goes between the think tags.")
+    solution: str | None = Field(
+        default=None, description="A worked solution: the reasoning, and the answer if it marks one."
+    )
+    response: str | None = Field(default=None, description="A model's whole reply, with or without think tags.")
+    choices: str | list[str] | None = Field(default=None, description="A list of options, or one column for each.")
+    messages: str | None = Field(default=None, description="A chat.")
+    system: str | None = Field(default=None, description="A system prompt.")
+    text: str | None = Field(default=None, description="Plain text with no question, for mid-training or extraction.")
+    tests: str | None = Field(default=None, description="Python assertions, or input and output cases.")
+    verifier: str | None = Field(default=None, description="Holds each row's verifier.")
 
     def named(self) -> dict[str, list[str]]:
         values = {role: getattr(self, role) for role in type(self).model_fields}

@@ -32,7 +32,8 @@ def choice_problem(
 
 
 def _options(cells: Cells) -> tuple[list[str], list[str]]:
-    labels = []
+    labels: list[Any] = []
+    value: Any
     if len(columns := cells.named.get("choices", [])) > 1 or (not columns and (columns := _option_columns(cells))):
         value = [cells.take("choices", column) for column in columns]
         while value and value[-1] is None:
@@ -49,8 +50,8 @@ def _options(cells: Cells) -> tuple[list[str], list[str]]:
             raise BadRow("Its options cannot be told apart.", "Write them as a JSON list, or one to a line.")
     if not isinstance(value, list):
         return [], []
-    if all(isinstance(option, dict) and "text" in option for option in value):
-        labels, value = [option.get("label") for option in value], [option["text"] for option in value]
+    if len(pairs := [option for option in value if isinstance(option, dict) and "text" in option]) == len(value):
+        labels, value = [option.get("label") for option in pairs], [option["text"] for option in pairs]
     options = [as_text(option) or "" for option in value]
     for _ in range(2):  # AQuA has rows such as "A)A)12"
         marks = [_LABEL.match(option) for option in options]

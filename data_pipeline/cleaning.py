@@ -19,14 +19,22 @@ from .wording import asked_text, plain, squeezed, tokens
 
 
 class CleanOptions(Settings):
-    duplicates: Literal["near", "exact", "keep"] = Field("near", description="Which duplicates go; `near` is both.")
-    similarity: float = Field(
-        0.7, ge=0.5, le=1, description="Share of word triples that near duplicates have in common."
+    duplicates: Literal["near", "exact", "keep"] = Field(
+        default="near", description="Which duplicates go; `near` is both."
     )
-    keep_distinct_traces: bool = Field(False, description="Keep copies of a problem whose worked solutions differ.")
-    overlap: float = Field(0.8, ge=0.3, le=1, description="Share of a test problem that a row must hold to be a leak.")
-    drop: list[Form] = Field([], description="Forms of question to drop. UloRL drops or rewrites all four.")
-    max_answer_length: int | None = Field(None, ge=1, description="Drop a problem whose answer has more characters.")
+    similarity: float = Field(
+        default=0.7, ge=0.5, le=1, description="Share of word triples that near duplicates have in common."
+    )
+    keep_distinct_traces: bool = Field(
+        default=False, description="Keep copies of a problem whose worked solutions differ."
+    )
+    overlap: float = Field(
+        default=0.8, ge=0.3, le=1, description="Share of a test problem that a row must hold to be a leak."
+    )
+    drop: list[Form] = Field(default=[], description="Forms of question to drop. UloRL drops or rewrites all four.")
+    max_answer_length: int | None = Field(
+        default=None, ge=1, description="Drop a problem whose answer has more characters."
+    )
 
 
 @dataclass

@@ -38,9 +38,11 @@ _INLINE_TAG = re.compile(rf"</?(?:a|b|i|u|em|strong|span|td|th|code|pre|img|meta
 
 class ExtractOptions(Settings):
     passage_length: int = Field(
-        6000, ge=100, description="A longer text is shown to the model in pieces, in characters."
+        default=6000, ge=100, description="A longer text is shown to the model in pieces, in characters."
     )
-    max_answer_length: int = Field(80, ge=1, description="In characters. A pair with a longer answer is dropped.")
+    max_answer_length: int = Field(
+        default=80, ge=1, description="In characters. A pair with a longer answer is dropped."
+    )
 
 
 def extract(documents: Sequence[Problem], options: ExtractOptions, asker: Asker | None) -> Sifted:

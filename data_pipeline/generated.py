@@ -42,7 +42,7 @@ class Generator(Settings):
         description="A built-in task, a reasoning-gym task, or your own `file.py:function`, called as "
         "`function(rng, **config)` to return one problem."
     )
-    config: dict[str, Any] = Field({}, description="The task's own settings.")
+    config: dict[str, Any] = Field(default={}, description="The task's own settings.")
 
     @model_validator(mode="before")
     @classmethod

@@ -30,7 +30,7 @@ def delimited_rows(
     with open_text(path, encoding) as text:
         sample = text.read(2**18)
     declared = re.match(r'"?sep=(.)"?\n', sample, re.IGNORECASE)  # Excel's way of naming the delimiter
-    delimiter = delimiter or (declared[1] if declared else find_delimiter(sample, wanted))
+    delimiter = delimiter or (str(declared[1]) if declared else find_delimiter(sample, wanted))
     with open_text(path, encoding) as text:
         grid = _records(text, path, delimiter, quoted=_uses_quotes(sample, delimiter))
         yield from _under_header(grid, f"{path}:", wanted, note, exact_width=True)
@@ -158,7 +158,7 @@ def _under_header(
     grid = (row for row in grid if isinstance(row, Broken) or not all(map(is_blank, row[1])))
     head = list(islice(grid, _HEADER_SEARCH_ROWS))
     if not (readable := [row for row in head if not isinstance(row, Broken)]):
-        yield from chain(head, grid)
+        yield from (row for row in chain(head, grid) if isinstance(row, Broken))
         return
     line, header = readable[_header_index([cells for _, cells in readable], wanted)]
     if above := head.index((line, header)):

@@ -41,15 +41,17 @@ _CHOICE_COLUMNS = frozenset(
 
 
 class LayoutOptions(FileOptions):
-    columns: Columns = Field(Columns(), description="Which column holds what, where that is not recognised.")
+    columns: Columns = Field(default=Columns(), description="Which column holds what, where that is not recognised.")
     verifier: str | None = Field(
-        None, description="For every row, in place of the one that its layout implies. `none` checks nothing."
+        default=None, description="For every row, in place of the one that its layout implies. `none` checks nothing."
     )
     first_choice: Literal[0, 1] | None = Field(
-        None, description="The number that stands for the first option, where answers are positions. 0 by default."
+        default=None,
+        description="The number that stands for the first option, where answers are positions. 0 by default.",
     )
     decimal_comma: bool | None = Field(
-        None, description="True reads an answer such as `1.234,5` as 1234.5. By default it stays as it is written."
+        default=None,
+        description="True reads an answer such as `1.234,5` as 1234.5. By default it stays as it is written.",
     )
 
 
@@ -91,7 +93,7 @@ class Layout:
         for role, columns in cells.used.items():
             if self.roles.get(role) != columns:
                 self.roles[role] = list(dict.fromkeys(self.roles.get(role, []) + columns))
-        return Problem(**{"id": ""} | fields)
+        return Problem(fields.pop("id", ""), **fields)
 
     def _own_layout(self, cells: Cells) -> dict[str, Any]:
         fields = {name: cells.take(name, name) for name in COLUMNS if name in cells.row}

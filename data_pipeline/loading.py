@@ -26,12 +26,13 @@ class ReadOptions(LayoutOptions):
     """How rows become problems. Most files need none of these."""
 
     transform: Plugin | None = Field(
-        None, description="Your `file.py:function`. It takes a row as a dict, and returns one, or None to drop it."
+        default=None,
+        description="Your `file.py:function`. It takes a row as a dict, and returns one, or None to drop it.",
     )
     broken_rows: Literal["stop", "drop"] = Field(
-        "stop", description="`drop` sets a row that cannot be read aside, with its line, and goes on."
+        default="stop", description="`drop` sets a row that cannot be read aside, with its line, and goes on."
     )
-    limit: int | None = Field(None, ge=1, description="Stop after this many problems.")
+    limit: int | None = Field(default=None, ge=1, description="Stop after this many problems.")
 
 
 @dataclass

@@ -47,10 +47,12 @@ _NEEDS_ITS_OPTIONS = re.compile(
 
 class RewriteOptions(Settings):
     forms: list[Rewritable] = Field(
-        ["multiple_choice", "proof", "true_false", "long_answer"], min_length=1, description="What to rewrite."
+        default=["multiple_choice", "proof", "true_false", "long_answer"], min_length=1, description="What to rewrite."
     )
-    max_answer_length: int = Field(80, ge=1, description="In characters. A longer answer is a `long_answer`.")
-    otherwise: Literal["drop", "keep"] = Field("drop", description="What becomes of a row that cannot be rewritten.")
+    max_answer_length: int = Field(default=80, ge=1, description="In characters. A longer answer is a `long_answer`.")
+    otherwise: Literal["drop", "keep"] = Field(
+        default="drop", description="What becomes of a row that cannot be rewritten."
+    )
 
 
 def rewrite(problems: Sequence[Problem], options: RewriteOptions, asker: Asker, grader: Grader) -> Sifted:

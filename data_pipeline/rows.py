@@ -38,12 +38,15 @@ class Broken:
 class FileOptions(Settings):
     """For the rare file whose form cannot be told from its content."""
 
-    format: Literal["auto", "json", "table", "text"] = Field(
-        "auto", description="`table` is CSV or TSV; `text` is plain text, one row per paragraph."
+    format: Literal["auto", "json", "table", "text", "document"] = Field(
+        default="auto",
+        description="`table` is CSV or TSV; `text` gives a row per paragraph, and `document` one per file.",
     )
-    encoding: str | None = Field(None, description="Such as `gb18030`. UTF-8, UTF-16 and UTF-32 are recognised.")
-    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Between the cells of a table.")
-    sheet: str | None = Field(None, description="Of a workbook. By default, the first that holds problems.")
+    encoding: str | None = Field(
+        default=None, description="Such as `gb18030`. UTF-8, UTF-16 and UTF-32 are recognised."
+    )
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1, description="Between the cells of a table.")
+    sheet: str | None = Field(default=None, description="Of a workbook. By default, the first that holds problems.")
 
     @field_validator("encoding")
     @classmethod

@@ -40,13 +40,14 @@ class Source(SpecialText):
 
 class SourceOptions(ReadOptions):
     source: list[Source] = Field(
-        [], description="A file, folder, glob pattern, benchmark name or hub data set; or a list of them."
+        default=[], description="A file, folder, glob pattern, benchmark name or hub data set; or a list of them."
     )
     split: str | None = Field(
-        None, description="Which published split to read. By default a benchmark's test set, or a data set's `train`."
+        default=None,
+        description="Which published split to read. By default a benchmark's test set, or a data set's `train`.",
     )
-    subset: str | None = Field(None, description="Which configuration of a hub data set to read.")
-    revision: str | None = Field(None, description="A branch, tag or commit of a hub data set.")
+    subset: str | None = Field(default=None, description="Which configuration of a hub data set to read.")
+    revision: str | None = Field(default=None, description="A branch, tag or commit of a hub data set.")
 
     @field_validator("source", mode="before")
     @classmethod

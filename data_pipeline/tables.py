@@ -17,12 +17,13 @@ from .json_rows import json_rows
 from .rows import MAX_ROW_SIZE, Broken, FileOptions, Note, Row, too_large
 from .streams import find_encoding, has_undecoded_bytes, lines_of, open_bytes, open_text
 
+_WEB_PAGE = ("This is a web page.", "Download the raw file, or set `format: document` to read the page as text.")
 _NOT_DATA = {
     b"version https://git-lfs": ("This is a Git LFS pointer, not the data.", "Run `git lfs pull`."),
     b"\xd0\xcf\x11\xe0": ("This is an old .xls file, or a workbook with a password.", "Save it as .xlsx or CSV."),
     b"%pdf": ("This is a PDF.", "Export its text."),
-    b"<!doctype html": ("This is a web page.", "Download the raw file, not the page that shows it."),
-    b"<html": ("This is a web page.", "Download the raw file, not the page that shows it."),
+    b"<!doctype html": _WEB_PAGE,
+    b"<html": _WEB_PAGE,
 }
 
 
@@ -73,13 +74,15 @@ def _scan(path: Path, options: FileOptions, note: Note, wanted: Collection[str])
             )
             return
     for start, (message, fix) in _NOT_DATA.items():
-        if options.format != "text" and magic.lower().startswith(start):
+        if options.format not in ("text", "document") and magic.lower().startswith(start):
             raise InputError(message, place=str(path), fix=fix)
     encoding = options.encoding or find_encoding(path, note)
     with open_text(path, encoding) as text:
         sample = text.read(2**16)
     if options.format == "json" or (options.format == "auto" and _looks_like_json(sample)):
         yield from json_rows(path, encoding, note)
+    elif options.format == "document":
+        yield _document(path, encoding)
     elif options.format == "text" or (options.format == "auto" and not options.encoding and is_plain_text(path)):
         yield from _paragraphs(path, encoding)
     else:
@@ -90,6 +93,16 @@ def _looks_like_json(sample: str) -> bool:
     """By its start, or by its next lines where the first is broken."""
     opens = re.match(r'(?:[\s\ufeff]|(?://|```).*\n)*+(\{|\[\s*([\[\]{"]|$))', sample)
     return bool(opens or re.match(r'(.*\n){1,3}\{".*\}\s*(\n|$)', sample))
+
+
+def _document(path: Path, encoding: str) -> Row | Broken:
+    with open_text(path, encoding) as file:
+        text = file.read(MAX_ROW_SIZE + 1)
+    if len(text) > MAX_ROW_SIZE:
+        raise too_large(f"{path}:1")
+    if has_undecoded_bytes(text):
+        return Broken(f"{path}:1", "This file holds bytes that are not text.", "Save it as UTF-8, or set `encoding`.")
+    return Row({"text": text}, f"{path}:1")
 
 
 def _paragraphs(path: Path, encoding: str) -> Iterator[Row | Broken]:

@@ -39,15 +39,15 @@ Final answer: the final answer alone"""
 
 
 class PathOptions(Settings):
-    mistakes: int = Field(2, ge=0, description="Most wrong attempts in one trace.")
+    mistakes: int = Field(default=2, ge=0, description="Most wrong attempts in one trace.")
     voices: list[str] = Field(
-        ["Solver", "Critic", "Checker"], min_length=2, description="The speakers of a `dialogue`."
+        default=["Solver", "Critic", "Checker"], min_length=2, description="The speakers of a `dialogue`."
     )
     retry_phrase: str = Field(
-        "Wait, that is wrong. Let me try again.", description="Stands in for a critique that cannot be used."
+        default="Wait, that is wrong. Let me try again.", description="Stands in for a critique that cannot be used."
     )
     fallback: Literal["drop", "merged"] = Field(
-        "drop",
+        default="drop",
         description="Where the teacher's rewrite cannot be used, `merged` keeps the attempts joined as they are.",
     )
 

@@ -25,11 +25,11 @@ class CheckLabelsConfig(Sampling, StageConfig):
 
     models: list[TextModelRef] = Field(min_length=1, description="Strong models. None of them sees the gold answer.")
     problems: ProblemsRef = Field(description="The problems to check.")
-    samples: int = Field(4, ge=1, description="Attempts of each model at each problem.")
+    samples: int = Field(default=4, ge=1, description="Attempts of each model at each problem.")
     agreement: float = Field(
-        0.75, gt=0.5, le=1, description="Share of every model's attempts that must give the same other answer."
+        default=0.75, gt=0.5, le=1, description="Share of every model's attempts that must give the same other answer."
     )
-    verifier: VerifierSettings = Field(VerifierSettings(), description="How attempts are judged.")
+    verifier: VerifierSettings = Field(default=VerifierSettings(), description="How attempts are judged.")
 
     @model_validator(mode="after")
     def _has_more_than_one_opinion(self) -> Self:

@@ -17,7 +17,9 @@ class CleanConfig(CleanOptions, SplitConfig):
     """Drop duplicates, unusable answers and overlap with the test sets."""
 
     problems: ProblemsRef = Field(description="The problems to clean.")
-    decontaminate_against: list[ProblemsRef] = Field([], description="Test sets, none of whose problems may stay.")
+    decontaminate_against: list[ProblemsRef] = Field(
+        default=[], description="Test sets, none of whose problems may stay."
+    )
 
     def fingerprint(self) -> dict[str, Any]:
         return VerifierSettings().fingerprint()  # they decide which answers are usable, and which conflict

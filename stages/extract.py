@@ -17,9 +17,10 @@ class ExtractConfig(ExtractOptions, Sampling, StageConfig):
 
     texts: ProblemsRef = Field(description="Documents, as plain text or HTML.")
     model: TextModelRef | None = Field(
-        None, description="Reads the texts that do not label their questions and answers. Without it they are dropped."
+        default=None,
+        description="Reads the texts that do not label their questions and answers. Without it they are dropped.",
     )
-    temperature: float = Field(0.0, ge=0, description="0 is greedy decoding.")
+    temperature: float = Field(default=0.0, ge=0, description="0 is greedy decoding.")
 
 
 def run(config: ExtractConfig, inputs: Inputs, context: Context) -> Metrics:

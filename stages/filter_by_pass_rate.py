@@ -18,12 +18,12 @@ from .teachers import attempts_of
 class PassRateConfig(Sampling, StageConfig):
     """Keep the problems that a model solves only some of the time."""
 
-    model: TextModelRef = Field(TextModelRef("base"), description="The model whose pass rate is measured.")
+    model: TextModelRef = Field(default=TextModelRef("base"), description="The model whose pass rate is measured.")
     problems: ProblemsRef = Field(description="The problems to rate. Each gets `metadata.pass_rate`.")
-    samples: int = Field(8, ge=1, description="Attempts at each problem.")
-    low: float = Field(0.1, ge=0, le=1, description="Lowest pass rate kept.")
-    high: float = Field(0.9, ge=0, le=1, description="Highest pass rate kept.")
-    verifier: VerifierSettings = Field(VerifierSettings(), description="How attempts are judged.")
+    samples: int = Field(default=8, ge=1, description="Attempts at each problem.")
+    low: float = Field(default=0.1, ge=0, le=1, description="Lowest pass rate kept.")
+    high: float = Field(default=0.9, ge=0, le=1, description="Highest pass rate kept.")
+    verifier: VerifierSettings = Field(default=VerifierSettings(), description="How attempts are judged.")
 
     @model_validator(mode="after")
     def _band_can_be_hit(self) -> Self:

@@ -17,8 +17,8 @@ from .problem_sets import SplitConfig, write_set
 class LoadConfig(SourceOptions, SplitConfig):
     """Read problems from files or the hub, or generate them."""
 
-    generate: Generator | None = Field(None, description="A task to draw problems from, in place of `source`.")
-    count: int | None = Field(None, ge=1, description="Problems to generate, the splits included.")
+    generate: Generator | None = Field(default=None, description="A task to draw problems from, in place of `source`.")
+    count: int | None = Field(default=None, ge=1, description="Problems to generate, the splits included.")
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

@@ -17,7 +17,9 @@ class MixConfig(SplitConfig):
 
     problems: Parts = Field(description="Each set with its share of the rows, or a list of sets to take whole.")
     count: int | None = Field(
-        None, ge=1, description="Rows in the mix. By default, as many as the weights allow without repeating one."
+        default=None,
+        ge=1,
+        description="Rows in the mix. By default, as many as the weights allow without repeating one.",
     )
 
     @field_validator("problems")

@@ -19,7 +19,7 @@ class SplitConfig(StageConfig):
     model_config = ConfigDict(serialize_by_alias=True)
 
     split_sizes: dict[SplitName, Annotated[float, Field(gt=0)]] = Field(
-        {},
+        default={},
         alias="splits",
         description="Counts or shares to hold out, as in `{test: 200}`, addressed as `NAME.test`. "
         "The stage's own name, like `NAME.train`, then stands for the rest.",

@@ -16,9 +16,9 @@ from .teachers import instructed, warn_of_unusable
 class RewriteConfig(RewriteOptions, Sampling, StageConfig):
     """Turn multiple-choice, proof and true/false questions, and long references, into short-answer form."""
 
-    model: TextModelRef = Field(TextModelRef("base"), description="The model that rewrites.")
+    model: TextModelRef = Field(default=TextModelRef("base"), description="The model that rewrites.")
     problems: ProblemsRef = Field(description="Those that already have a short answer pass through.")
-    temperature: float = Field(0.0, ge=0, description="0 is greedy decoding.")
+    temperature: float = Field(default=0.0, ge=0, description="0 is greedy decoding.")
 
 
 def run(config: RewriteConfig, inputs: Inputs, context: Context) -> Metrics:

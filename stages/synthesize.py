@@ -20,16 +20,22 @@ from .teachers import attempts_of, instructed, warn_of_unusable
 class SynthesizeConfig(PathOptions, Sampling, StageConfig):
     """Have a teacher write traces: its own responses, T1's trial and error, or a dialogue."""
 
-    method: Literal["distill", "trial_and_error", "dialogue"] = Field("distill", description="The kind of trace.")
+    method: Literal["distill", "trial_and_error", "dialogue"] = Field(
+        default="distill", description="The kind of trace."
+    )
     teacher: TextModelRef = Field(description="Any model or server.")
     problems: ProblemsRef = Field(description="The problems to write traces for.")
-    attempts_from: list[TextModelRef] = Field([], description="The models that attempt them; by default the teacher.")
-    samples: int = Field(4, ge=1, description="Attempts of each model at each problem.")
-    keep: int = Field(1, ge=1, description="Most traces for one problem, with `distill`.")
-    rewrite_max_tokens: int | None = Field(
-        None, ge=1, description="Longest critique, check or rewrite. By default, `max_tokens` for each attempt in it."
+    attempts_from: list[TextModelRef] = Field(
+        default=[], description="The models that attempt them; by default the teacher."
     )
-    verifier: VerifierSettings = Field(VerifierSettings(), description="How attempts and rewrites are judged.")
+    samples: int = Field(default=4, ge=1, description="Attempts of each model at each problem.")
+    keep: int = Field(default=1, ge=1, description="Most traces for one problem, with `distill`.")
+    rewrite_max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Longest critique, check or rewrite. By default, `max_tokens` for each attempt in it.",
+    )
+    verifier: VerifierSettings = Field(default=VerifierSettings(), description="How attempts and rewrites are judged.")
 
 
 def run(config: SynthesizeConfig, inputs: Inputs, context: Context) -> Metrics:

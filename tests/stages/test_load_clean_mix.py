@@ -82,6 +82,14 @@ def test_plain_text_is_one_row_per_paragraph(tmp_path):
     ]
 
 
+def test_a_web_page_is_refused_unless_it_is_wanted_whole(tmp_path):
+    (tmp_path / "page.html").write_text("<html>One.\n\nTwo.</html>")
+    with pytest.raises(InputError, match="format: document"):
+        run_stage(tmp_path, "load", source="page.html")
+    [page] = run_stage(tmp_path, "load", source="*.html", format="document").kept
+    assert page.conclusion == "<html>One.\n\nTwo.</html>"
+
+
 @pytest.mark.parametrize(
     ("settings", "says"),
     [
