@@ -3,6 +3,7 @@
 import random
 import re
 from string import ascii_uppercase as LETTERS
+from typing import Any
 
 from .cells import Cells
 from .rows import Note

@@ -1,10 +1,12 @@
 """The same problems, saved as people save them."""
 
+import bz2
 import csv
 import datetime
 import gzip
 import io
 import json
+import lzma
 import zipfile
 
 import openpyxl
@@ -44,6 +46,13 @@ def parquet():
     return data.getvalue()
 
 
+def arrow():
+    rows = pa.Table.from_pylist(ROWS)
+    with pa.ipc.new_stream(data := io.BytesIO(), rows.schema) as writer:
+        writer.write_table(rows)
+    return data.getvalue()
+
+
 def zipped(text):
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         archive.writestr("rows.csv", text)
@@ -61,6 +70,11 @@ FORMS = {
     "JSON Lines in UTF-16": lambda: JSONL.encode("utf-16"),
     "JSON Lines in a fence": lambda: f"```json\n{JSONL}```",
     "gzip": lambda: gzip.compress(JSONL.encode()),
+    "bzip2": lambda: bz2.compress(JSONL.encode()),
+    "xz of UTF-32": lambda: lzma.compress(JSONL.encode("utf-32")),
+    "zstd": lambda: pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "gzip of Parquet": lambda: gzip.compress(parquet()),
+    "Arrow": arrow,
     "array": lambda: json.dumps(ROWS, indent=2),
     "array under a comment, in a fence": lambda: f"```\n// exported\n{json.dumps(ROWS, indent=2)}\n```",
     "wrapped array": lambda: json.dumps({"version": 1, "data": ROWS}),
