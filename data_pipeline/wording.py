@@ -1,4 +1,7 @@
-"""A question's text with its presentation taken off, so that two spellings of one problem compare equal."""
+"""A question's text with its presentation taken off, so that two spellings of one problem compare equal.
+
+Splits are drawn from this form too, so a change here needs a new version of the `load`, `clean` and `mix` stages.
+"""
 
 import re
 import unicodedata
@@ -118,7 +121,9 @@ def plain(text: str) -> str:
     text = " ".join(text.casefold().split())
     if "step" in text or "boxed" in text:
         text = _FORMAT_REQUEST.sub(" ", text).strip() or text
-    text = text.replace("$", "").replace("{,}", ",").replace("**", "^")
+    text = text.replace("$", "").replace("{,}", ",")
+    if "**" in text:  # a power in Python, or else bold type in Markdown
+        text = re.sub(r"(?<=[\w)])\*\*(?=[\w(])", "^", text).replace("**", "")
     if "\\" in text:
         text = _COMMAND.sub(_spelt_out, text.replace(",\\!", ","))
         for _ in range(3):

@@ -36,6 +36,7 @@ def fates(*rows, against=(), **options):
         ("What is 2+3?", "  what IS\n2 + 3 ? "),
         ("Find $\\dfrac{1}{2} \\times x^{2}$.", "Find \\(\\frac12\\cdot x^2\\)"),
         ("Find $\\frac{1}{2} \\times x^2$ if $x \\le \\pi$", "Find 1/2 × x² if x ≤ π"),
+        ("Find $x^2$ for 3", "**Find** x**2 for **3**"),
         ("Add $1{,}000$ and 8.0 and .5", "Add 1000 and 8 and 0.5"),
         ("Find $\\left(a\\right)$ in $\\text{cm}$", "Find (a) in cm"),
         ("What is 2+3?", "What is 2+3? Let's think step by step and output the final answer within \\boxed{}."),
