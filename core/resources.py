@@ -14,10 +14,14 @@ class EngineResources(Settings):
         "auto", description="`local` is in-process. `auto` takes vLLM on a GPU, if it is installed and fits the model."
     )
     gpus: int = Field(
-        0, ge=0, description="GPUs for the engine alone. With 0, it takes turns with the trainer on the trainer's."
+        0,
+        ge=0,
+        description="GPUs for the engine alone, on each machine. With 0, it takes turns with the trainer on the trainer's.",
     )
     tensor_parallel: int = Field(1, ge=1, description="GPUs that share each replica of the model.")
-    replicas: int | None = Field(None, ge=1, description="Copies of the model; by default as many as the GPUs hold.")
+    replicas: int | None = Field(
+        None, ge=1, description="Copies of the model; by default as many as fill `gpus` or the trainer's, or else 1."
+    )
     gpu_memory: float | None = Field(
         None, gt=0, le=1, description="Share of each GPU that vLLM takes: 0.85 by default, or 0.4 beside a trainer."
     )
@@ -26,16 +30,16 @@ class EngineResources(Settings):
 
     @model_validator(mode="after")
     def _replicas_fill_the_gpus(self) -> Self:
-        if self.kind == "local" and self.asks_for_vllm:
-            raise ValueError("`kind: local` takes no other engine setting. Remove them, or set `kind: vllm`.")
+        if self.kind == "local" and self.needs_vllm:
+            raise ValueError("`gpus`, `tensor_parallel` and `replicas` need vLLM. Remove them, or `kind: local`.")
         if self.gpus and self.gpus != self.tensor_parallel * (self.replicas or self.gpus // self.tensor_parallel):
             raise ValueError(f"`gpus` ({self.gpus}) has to be `tensor_parallel` times `replicas`.")
         return self
 
     @property
-    def asks_for_vllm(self) -> bool:
+    def needs_vllm(self) -> bool:
         """Whether the in-process engine could not honour these settings."""
-        return self.kind == "vllm" or bool(self.gpus or self.python) or self.tensor_parallel * (self.replicas or 1) > 1
+        return self.kind == "vllm" or self.gpus > 0 or self.tensor_parallel * (self.replicas or 1) > 1
 
 
 class Resources(Settings):

@@ -20,7 +20,7 @@ def open_text_model(model: Artifact, resources: Resources, memo: Path, report: R
             from .server import ServerModel
 
             return ServerModel(model.server, model.prompt_format())
-        from .engines.local import open_engine
+        from .engines.opening import open_engine
         from .local_text_model import LocalTextModel
         from .prompter import Prompter
 

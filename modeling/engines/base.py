@@ -24,7 +24,7 @@ class LoopStop:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """The draw for a token depends on `seed` and its place in the response, and not on the rest of the batch."""
+    """The draws depend on `seed`, and not on the rest of the batch. No segment repeats another's draws."""
 
     prompt_ids: tuple[int, ...]
     sampling: Sampling  # its `max_tokens` counts new tokens
@@ -67,8 +67,8 @@ class Engine(Protocol):
     """Each rank of a trainer has one. Every rank calls `submit`, `load_weights` and `rest`, in the same order."""
 
     @property
-    def shares_gpus(self) -> bool:
-        """Whether it takes turns with the trainer, so that it cannot generate during an update."""
+    def takes_turns(self) -> bool:
+        """Whether it shares the trainer's GPUs by sleeping. If not, another thread may generate during an update."""
         ...
 
     def submit(self, requests: Sequence[Request]) -> list[int]:
@@ -82,7 +82,7 @@ class Engine(Protocol):
     def abort(self, tickets: Iterable[int]) -> None: ...
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Take new weights, named as in the model's `state_dict`. Call it between requests."""
+        """Take all the weights anew, named as in the model's `state_dict`. Call it between requests."""
         ...
 
     def rest(self) -> None:

@@ -1,12 +1,18 @@
 """Chooses the engine for a model and a machine."""
 
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+from ...core.errors import InputError
 from ...core.reporter import Reporter
 from ...core.resources import Resources
 from ..backends.world import World
+from ..hardware import choose_device
 from . import local
 from .base import Engine
+from .vllm.engine import VllmEngine
+from .vllm.replicas import Unsupported
 
 
 def open_engine(
@@ -20,4 +26,29 @@ def open_engine(
     for_training: bool = False,
 ) -> Engine:
     """Every rank calls this. `max_length` bounds prompt and response together; by default the model's window does."""
+    if _tries_vllm(resources):
+        try:
+            return VllmEngine(
+                folder,
+                resources,
+                report,
+                fp32_head=fp32_head,
+                max_length=max_length,
+                world=world,
+                for_training=for_training,
+            )
+        except Unsupported as error:
+            if resources.engine.needs_vllm:
+                raise
+            report.warn(f"{error.message} The in-process engine runs it instead, which is slower.")
     return local.open_engine(folder, resources, report, fp32_head=fp32_head)
+
+
+def _tries_vllm(resources: Resources) -> bool:
+    engine = resources.engine
+    if engine.kind == "local":
+        return False
+    asked = engine.needs_vllm or engine.python is not None
+    if asked and sys.platform != "linux":
+        raise InputError("vLLM needs Linux.", place="resources.engine", fix="Remove these settings.")
+    return asked or (choose_device(resources).type == "cuda" and find_spec("vllm") is not None)

@@ -1,0 +1,1 @@
+"""The vLLM adapter. vLLM runs in child processes, and only the programs in `inside` import it."""

@@ -1,0 +1,44 @@
+"""Methods that vLLM mixes into each of its workers."""
+
+# pyright: reportMissingImports=false
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class Extension:
+    def longthink_set_temperature(self: Any, temperature: float) -> None:
+        """Divide the logits before vLLM's sampler sees them.
+
+        It reports log-probabilities either before its own temperature or after top-p, and a trainer needs them
+        between the two. This way its raw ones are those.
+        """
+        model = self.get_model()
+        vars(model).pop("compute_logits", None)
+        plain = model.compute_logits
+
+        def tempered(*arguments: Any, **options: Any) -> torch.Tensor | None:
+            logits = plain(*arguments, **options)
+            return None if logits is None else logits.float() / temperature
+
+        if temperature != 1:
+            model.compute_logits = tempered
+
+    def longthink_load(self: Any, file: str, index: list[dict[str, Any]]) -> None:
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+        self.reload_weights(weights_iterator=_read(file, index))
+        if self.device.type == "cpu":  # a tied head multiplies by a packed copy, which the reload leaves stale
+            for module in self.get_model().modules():
+                if isinstance(module, ParallelLMHead):
+                    module.quant_method.process_weights_after_loading(module)
+
+
+def _read(file: str, index: list[dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Mapped and not copied, so the workers share one copy and each touches only its own shard."""
+    data = torch.from_file(file, shared=False, size=os.path.getsize(file), dtype=torch.uint8)
+    for entry in index:
+        tensor = data[entry["start"] : entry["end"]].view(getattr(torch, entry["dtype"]))
+        yield entry["name"], tensor.view(entry["shape"])

@@ -1,0 +1,126 @@
+"""From a stage's resources to each replica's GPUs, arguments and environment."""
+
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....core.errors import InputError
+from ....core.resources import Resources
+from ...hardware import Hardware
+
+HOST = Path(__file__).parent / "inside" / "longthink_host.py"
+
+_PLACE = "resources.engine"
+# With these, vLLM would try to join the trainer's process group.
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "CROSS_")
+_OURS = {"model", "tensor_parallel_size", "data_parallel_size", "logprobs_mode", "worker_extension_cls"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    python: str
+    arguments: dict[str, Any]  # of `EngineArgs`
+    environments: list[dict[str, str | None]]  # one per replica
+
+
+def plan_launch(
+    folder: Path, resources: Resources, hardware: Hardware, *, trainers: int, fp32_head: bool, max_length: int | None
+) -> Launch:
+    """`trainers` counts the training ranks on this machine, and is 0 for a stage that only samples."""
+    python = _interpreter(resources.engine.python)
+    slots = replica_slots(resources, trainers)
+    on_gpu = hardware.device.type == "cuda"
+    names = _gpu_names(slots[-1][-1] + 1) if on_gpu else []
+    shared: dict[str, str | None] = {name: None for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)}
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if len(slots) > 1:  # replicas would write the same files at once
+        defaults["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    if not on_gpu:  # every replica would bind itself to the same cores
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+        shared["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // sum(map(len, slots))))
+    shared |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+    shared |= {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONSAFEPATH": None,  # the workers find their extension beside the host's script
+        "PATH": f"{Path(python).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # kernels are built with its ninja
+    }
+    environments = [
+        shared | {"CUDA_VISIBLE_DEVICES": ",".join(names[slot] for slot in own) if on_gpu else ""} for own in slots
+    ]
+    return Launch(python, _arguments(folder, resources, hardware, trainers, fp32_head, max_length), environments)
+
+
+def replica_slots(resources: Resources, trainers: int) -> list[list[int]]:
+    """Each replica's GPUs, by their places among the stage's. The trainer's come first."""
+    engine, width = resources.engine, resources.engine.tensor_parallel
+    first, count = (trainers, engine.gpus) if engine.gpus else (0, trainers or resources.gpus(trains=False))
+    replicas = engine.replicas or count // width
+    if not 0 < replicas * width <= count:
+        raise InputError(
+            f"The engine needs {max(replicas, 1) * width} GPUs, and the trainer has {count} here to share.",
+            place=_PLACE,
+            fix="Lower `tensor_parallel` or `replicas`, or give the engine `gpus` of its own.",
+        )
+    return [list(range(first + replica * width, first + (replica + 1) * width)) for replica in range(replicas)]
+
+
+def _arguments(
+    folder: Path, resources: Resources, hardware: Hardware, trainers: int, fp32_head: bool, max_length: int | None
+) -> dict[str, Any]:
+    engine = resources.engine
+    if clash := sorted(_OURS & engine.options.keys()):
+        raise InputError(f"longthink sets `{clash[0]}` itself.", place=f"{_PLACE}.options", fix="Remove it.")
+    window = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings")
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "load_format": "safetensors",
+        "dtype": str(hardware.dtype).removeprefix("torch."),
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "raw_logprobs",
+        "worker_extension_cls": "longthink_worker.Extension",
+        "tensor_parallel_size": engine.tensor_parallel,
+        "max_model_len": min(max_length, window or max_length) if max_length else -1,  # -1: as much as fits
+        "max_num_seqs": resources.max_sequences,
+        "enable_prefix_caching": True,
+        "stream_interval": 32,
+        "disable_log_stats": True,
+    }
+    if hardware.device.type == "cuda":
+        beside_trainer = bool(trainers) and not engine.gpus
+        arguments["gpu_memory_utilization"] = engine.gpu_memory or (0.4 if beside_trainer else 0.85)
+        arguments["enable_sleep_mode"] = beside_trainer or not trainers  # a stage's models take turns too
+    else:
+        arguments |= {"kv_cache_memory_bytes": int(resources.kv_cache_gb * 2**30), "enforce_eager": True}
+    arguments |= engine.options
+    if fp32_head:
+        arguments["hf_overrides"] = {"head_dtype": "float32", **arguments.get("hf_overrides", {})}
+    return arguments
+
+
+def _interpreter(name: str | None) -> str:
+    found = shutil.which(os.path.expanduser(name)) if name else sys.executable
+    if found is None:
+        raise InputError(
+            f"There is no program `{name}`.", place=f"{_PLACE}.python", fix="Give the path of a Python that has vLLM."
+        )
+    return os.path.abspath(found)  # not resolved: a virtual environment's Python is a link out of it
+
+
+def _gpu_names(needed: int) -> list[str]:
+    visible, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+    if needed > count:
+        raise InputError(
+            f"The stage needs {needed} GPUs with its engine, and it has {count}.",
+            place=_PLACE,
+            fix="Lower `gpus`, `replicas` or `tensor_parallel`.",
+        )
+    return [name.strip() for name in visible.split(",")] if visible else [str(number) for number in range(count)]
