@@ -11,12 +11,12 @@ class EngineResources(Settings):
     """What generates the samples. All but `kind` concern vLLM alone."""
 
     kind: Literal["auto", "local", "vllm"] = Field(
-        "auto", description="`local` is in-process. `auto` takes vLLM on a GPU, if it is installed and fits the model."
+        "auto", description="`local` is in-process. `auto` takes vLLM on a GPU, if it is found and knows the model."
     )
     gpus: int = Field(
         0,
         ge=0,
-        description="GPUs for the engine alone, on each machine. With 0, it takes turns with the trainer on the trainer's.",
+        description="GPUs for the engine alone, on each machine. With 0, it takes turns on the trainer's.",
     )
     tensor_parallel: int = Field(1, ge=1, description="GPUs that share each replica of the model.")
     replicas: int | None = Field(
@@ -25,7 +25,7 @@ class EngineResources(Settings):
     gpu_memory: float | None = Field(
         None, gt=0, le=1, description="Share of each GPU that vLLM takes: 0.85 by default, or 0.4 beside a trainer."
     )
-    python: str | None = Field(None, description="The interpreter that has vLLM, if it is not this one.")
+    python: str | None = Field(None, description="A Python that has vLLM; by default `LONGTHINK_VLLM_PYTHON`.")
     options: dict[str, JsonValue] = Field({}, description="Further arguments of vLLM's `EngineArgs`.")
 
     @model_validator(mode="after")

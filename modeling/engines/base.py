@@ -67,7 +67,7 @@ class Engine(Protocol):
     """Each rank of a trainer has one. Every rank calls `submit`, `load_weights` and `rest`, in the same order."""
 
     @property
-    def takes_turns(self) -> bool:
+    def shares_gpus(self) -> bool:
         """Whether it shares the trainer's GPUs by sleeping. If not, another thread may generate during an update."""
         ...
 

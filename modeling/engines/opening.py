@@ -12,6 +12,7 @@ from ..hardware import choose_device
 from . import local
 from .base import Engine
 from .vllm.engine import VllmEngine
+from .vllm.launch import INSTALL, named_python
 from .vllm.replicas import Unsupported
 
 
@@ -26,7 +27,7 @@ def open_engine(
     for_training: bool = False,
 ) -> Engine:
     """Every rank calls this. `max_length` bounds prompt and response together; by default the model's window does."""
-    if _tries_vllm(resources):
+    if _tries_vllm(resources, report):
         try:
             return VllmEngine(
                 folder,
@@ -44,11 +45,16 @@ def open_engine(
     return local.open_engine(folder, resources, report, fp32_head=fp32_head)
 
 
-def _tries_vllm(resources: Resources) -> bool:
+def _tries_vllm(resources: Resources, report: Reporter) -> bool:
     engine = resources.engine
     if engine.kind == "local":
         return False
     asked = engine.needs_vllm or engine.python is not None
     if asked and sys.platform != "linux":
         raise InputError("vLLM needs Linux.", place="resources.engine", fix="Remove these settings.")
-    return asked or (choose_device(resources).type == "cuda" and find_spec("vllm") is not None)
+    if asked or choose_device(resources).type != "cuda":
+        return asked
+    found = bool(named_python(resources) or find_spec("vllm"))
+    if not found:
+        report.note(f"Sampling in this process, as no vLLM was found. {INSTALL}")
+    return found

@@ -20,7 +20,7 @@ from ...backends.world import World
 from ...hardware import choose_hardware
 from ...model_folder import count_parameters
 from ..base import Completion, Request
-from .launch import plan_launch
+from .launch import VERSION, plan_launch
 from .replicas import Replicas, machine_ranks
 from .staging import Staging
 
@@ -43,7 +43,7 @@ class VllmEngine:
         hardware = choose_hardware(resources, count_parameters(folder))
         self._world, self._for_training = world, for_training
         self._place, ranks = machine_ranks(world)
-        self.takes_turns = for_training and not resources.engine.gpus
+        self.shares_gpus = for_training and not resources.engine.gpus
         self._open: dict[int, tuple[Completion, int]] = {}  # by ticket, each with its replica
         self._tickets = itertools.count()
         self._resting = False
@@ -60,6 +60,8 @@ class VllmEngine:
             self._close = weakref.finalize(self, cleanup.pop_all().close)
         if not for_training:
             _SAMPLERS.add(self)
+        if hardware.device.type == "cuda" and facts[0]["version"].partition("+")[0] != VERSION:
+            report.warn(f"This is vLLM {facts[0]['version']}, and longthink is written for {VERSION}.")
         self.max_length: int = min(fact["max_length"] for fact in facts)
         report.note(
             f"Sampling with vLLM {facts[0]['version']} on {hardware}: replicas {len(facts)}, "
@@ -110,7 +112,7 @@ class VllmEngine:
             self._command()
 
     def rest(self) -> None:
-        if not self._resting and (self.takes_turns or not self._for_training):
+        if not self._resting and (self.shares_gpus or not self._for_training):
             self._command(sleep=True)
             self._resting = True
 
@@ -132,7 +134,7 @@ class VllmEngine:
                 if other is not self and not other._open:
                     other.rest()
         torch.cuda.empty_cache()
-        if self.takes_turns:  # a replica may lie on any rank's GPU
+        if self.shares_gpus:  # a replica may lie on any rank's GPU
             self._world.gather(None)
 
     def _share_out(self, completions: list[Completion]) -> dict[int, list[Completion]]:

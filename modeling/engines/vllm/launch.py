@@ -14,7 +14,11 @@ from ....core.errors import InputError
 from ....core.resources import Resources
 from ...hardware import Hardware
 
-HOST = Path(__file__).parent / "inside" / "longthink_host.py"
+_HOST = Path(__file__).parent / "inside" / "longthink_host.py"
+
+VERSION = "0.35.0"  # every call that only a GPU reaches was checked against its source
+PYTHON_VARIABLE = "LONGTHINK_VLLM_PYTHON"
+INSTALL = f"Install `vllm=={VERSION}` in an environment of its own, and set {PYTHON_VARIABLE} to its Python."
 
 _PLACE = "resources.engine"
 # With these, vLLM would try to join the trainer's process group.
@@ -24,16 +28,21 @@ _OURS = {"model", "tensor_parallel_size", "data_parallel_size", "logprobs_mode",
 
 @dataclass(frozen=True)
 class Launch:
-    python: str
+    command: list[str]  # that starts a replica
     arguments: dict[str, Any]  # of `EngineArgs`
     environments: list[dict[str, str | None]]  # one per replica
+
+
+def named_python(resources: Resources) -> str | None:
+    """vLLM and Prefect need different versions of FastAPI, so vLLM usually has an environment to itself."""
+    return resources.engine.python or os.environ.get(PYTHON_VARIABLE) or None
 
 
 def plan_launch(
     folder: Path, resources: Resources, hardware: Hardware, *, trainers: int, fp32_head: bool, max_length: int | None
 ) -> Launch:
     """`trainers` counts the training ranks on this machine, and is 0 for a stage that only samples."""
-    python = _interpreter(resources.engine.python)
+    python = _interpreter(resources)
     slots = replica_slots(resources, trainers)
     on_gpu = hardware.device.type == "cuda"
     names = _gpu_names(slots[-1][-1] + 1) if on_gpu else []
@@ -55,7 +64,8 @@ def plan_launch(
     environments = [
         shared | {"CUDA_VISIBLE_DEVICES": ",".join(names[slot] for slot in own) if on_gpu else ""} for own in slots
     ]
-    return Launch(python, _arguments(folder, resources, hardware, trainers, fp32_head, max_length), environments)
+    command = [python, *([] if python == sys.executable else ["-E"]), str(_HOST)]  # our PYTHONPATH is not for it
+    return Launch(command, _arguments(folder, resources, hardware, trainers, fp32_head, max_length), environments)
 
 
 def replica_slots(resources: Resources, trainers: int) -> list[list[int]]:
@@ -106,12 +116,12 @@ def _arguments(
     return arguments
 
 
-def _interpreter(name: str | None) -> str:
+def _interpreter(resources: Resources) -> str:
+    name = named_python(resources)
     found = shutil.which(os.path.expanduser(name)) if name else sys.executable
     if found is None:
-        raise InputError(
-            f"There is no program `{name}`.", place=f"{_PLACE}.python", fix="Give the path of a Python that has vLLM."
-        )
+        place = f"{_PLACE}.python" if resources.engine.python else PYTHON_VARIABLE
+        raise InputError(f"There is no program `{name}`.", place=place, fix="Give the path of a Python that has vLLM.")
     return os.path.abspath(found)  # not resolved: a virtual environment's Python is a link out of it
 
 

@@ -16,7 +16,7 @@ from ....core.reporter import Reporter
 from ....infra.files import last_lines
 from ....infra.processes import Child
 from ...backends.world import World
-from .launch import HOST, Launch
+from .launch import INSTALL, Launch
 
 _GRACE_SECONDS = 10
 
@@ -40,17 +40,19 @@ class Replicas:
         self.connections: list[Connection] = []
         self._children: list[Child] = []
         self._folder: Path | None = None
+        self._python = ""
         self._ready = self._failed = False
 
     def start(self, launch: Launch, world: World, place: int, ranks: int, report: Reporter) -> list[dict[str, Any]]:
         """Returns what each replica says of itself."""
+        self._python = launch.command[0]
         folder = self._folder = Path(tempfile.mkdtemp(prefix="longthink-vllm-")) if place == 0 else None
         with contextlib.ExitStack() as listeners:
             for number, environment in enumerate(launch.environments if folder else []):
                 listener = listeners.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(f"{folder}/{number}")
                 listener.listen(ranks)
-                command = [launch.python, str(HOST), str(listener.fileno()), str(ranks), json.dumps(launch.arguments)]
+                command = [*launch.command, str(listener.fileno()), str(ranks), json.dumps(launch.arguments)]
                 self._children.append(Child(command, self.log(number), environment, [listener.fileno()]))
             self._folder = world.gather(folder)[world.rank - place]
             self.connections = [Client(f"{self._folder}/{number}") for number in range(len(launch.environments))]
@@ -104,11 +106,7 @@ class Replicas:
         if message.get("unsupported"):
             return Unsupported(f"vLLM cannot serve this model: {reason}.", fix=f"Use another model, or {local}.")
         if "No module named 'vllm'" in reason:
-            return InputError(
-                "This Python has no vLLM.",
-                place="resources.engine",
-                fix=f"Install the `vllm` extra, name a `python` that has it, or {local}.",
-            )
+            return InputError(f"{self._python} has no vLLM.", place="resources.engine", fix=INSTALL)
         self._failed = True
         if self._ready:
             return StageError(f"vLLM failed. {reason}", fix=f"Its log is {self.log(number)}. Run again to resume.")
