@@ -15,8 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     plan = plan_recipe(args.recipe, **recipe_arguments.chosen(args))
+    by_fix: dict[str, list[str]] = {}
     for warning in plan.warnings:
-        err.print(printable(f"Warning: `run` would stop here. {warning}"), style="yellow", soft_wrap=True)
+        message, _, fix = warning.partition("\n")
+        by_fix.setdefault(fix, []).append(message)
+    for fix, messages in by_fix.items():
+        err.print(
+            printable("\n".join(["Warning: `run` would stop here.", *messages, fix])), style="yellow", soft_wrap=True
+        )
     if args.json:
         print_json(plan.to_json())
     else:

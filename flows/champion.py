@@ -89,7 +89,7 @@ def crown(contest: Contest, model: Handed, runs: StageRuns, night: TrackedRun, w
     version = mlflow.model_version(registered[0]) if registered and registered["name"] == contest.name else None
     if version is None:
         # A hub commit lasts. A folder may be overwritten or pruned by tomorrow, so the champion gets a copy.
-        source = model.hub_commit or str(snapshot(model.artifact, workspace))
+        source = (model.on_hub and origin.source) or str(snapshot(model.artifact, workspace))
         tags = {SOURCE_TAG: source, DIGEST_TAG: model.artifact.digest}
         logged = replace(night, model=mlflow.log_model(night, contest.challenger, tags))
         version = mlflow.register(contest.name, logged, tags, f"From {markdown.text(origin.source)}.")

@@ -59,7 +59,7 @@ def deploy(name: str, schedule: CronSchedule, pool: str, parameters: dict[str, A
         tags=[_TAG],
         work_pool_name=pool,
         entrypoint_type=EntrypointType.MODULE_PATH,
-    ).apply()
+    ).apply(_sync=True)  # pyright: ignore[reportCallIssue]  # or a notebook would get a coroutine
 
 
 def deployed() -> list[DeploymentResponse]:

@@ -35,9 +35,12 @@ class Handed:
     artifact: Artifact
     origin: Input  # what the consumer's manifest says of it
     parameters: int | None = None
-    fetch: Callable[[], None] = lambda: None  # makes the files exist
+    on_hub: hub.HubModel | None = None  # its files may not have been downloaded yet
     is_unchanged: Callable[[], bool] = lambda: True  # a user's folder may be overwritten at any time
-    hub_commit: str | None = None  # `owner/model@commit`
+
+    def fetch(self) -> None:
+        if self.on_hub:
+            self.on_hub.download()
 
     def named(self, name: str) -> "Handed":
         return replace(self, origin=self.origin.model_copy(update={"name": name}))
@@ -107,8 +110,7 @@ def _locate(text: str, folders: tuple[Path, ...], workspace: Workspace, recipe: 
         Artifact(kind="model", path=found.folder, digest=digest),
         origin,
         parameters,
-        found.download,
-        hub_commit=origin.source,
+        found,
     )
 
 

@@ -48,15 +48,18 @@ class Maker:
         ingredients = self._planner.ingredients(node.name)
         digests = {name: handed.origin.digest for name, handed in inputs.items()}
         key = ingredients.key(digests)
-        with hold_lock(self._store.lock_file(key), self._waiting(listen, "Another run is making it; waiting.")):
+        with hold_lock(
+            self._store.lock_file(key), self._waiting(listen, "The same stage is already being made; waiting for it.")
+        ):
             with self._store.gc_lock():
                 record = None if node.name in self._planner.forced else self._store.cached(key)
                 shorter = None if record else self._planner.shorter_run(node.name, digests)
                 self._session.uses(*(found.digest for found in (record, shorter) if found))
             if record:
                 return record, False
-            for handed in inputs.values():
-                handed.fetch()
+            for model in filter(None, (handed.on_hub for handed in inputs.values())):
+                log = self._workspace.runs.log_file(self._session.run, node.name)
+                model.download_aside(log, self._waiting(listen, f"Downloading {model.repo}."))
             with self._share(self._planner.placement(node.name).need) as share:
                 draft = self._draft(node, inputs, ingredients, digests, shorter)
                 self._session.stage_began(node.name, key)

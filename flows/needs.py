@@ -9,6 +9,7 @@ from .graph import Node, find_refs
 
 _PROCESS_BYTES = 600_000_000  # Python, torch and transformers
 _FP32 = 4
+_NO_ENGINE = ("new_model", "mid_train", "sft", "extend_context")  # they sample nothing
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def place(node: Node, sizes: list[int | None], machine: Machine) -> Placement:
     model_bytes = _model_bytes(node, max(size or 0 for size in sizes)) if any(sizes) else None
     if machine.gpus and resources.device != "cpu":
         threads = resources.threads or max(1, machine.cores // len(machine.gpus))
-        return Placement(Need(memory=processes * _PROCESS_BYTES, gpus=processes), ranks, threads, model_bytes)
+        gpus = processes if node.kind in _NO_ENGINE else resources.gpus(trains=trains)
+        return Placement(Need(memory=processes * _PROCESS_BYTES, gpus=gpus), ranks, threads, model_bytes)
     memory = processes * _PROCESS_BYTES + (model_bytes or 0)
     return Placement(Need(cores=processes * threads, memory=memory), ranks, threads, model_bytes)
 
@@ -62,9 +64,13 @@ def check_machine(node: Node, placement: Placement, machine: Machine) -> None:
         raise node.error(("resources", "device"), "this machine has no GPU.", "Set it to `auto` or `cpu`.")
     if placement.need.gpus > len(machine.gpus):
         raise node.error(
-            ("resources", "ranks"),
-            f"{placement.need.gpus} ranks need as many GPUs, and this machine has {len(machine.gpus)}.",
-            "Lower `ranks`.",
+            ("resources",),
+            f"it needs {placement.need.gpus} GPUs, and this machine has {len(machine.gpus)}.",
+            "Lower `ranks`, or the engine's share.",
         )
+    needed = placement.ranks * _PROCESS_BYTES
+    if not placement.need.gpus and placement.ranks > 1 and needed > machine.memory:
+        message = f"{placement.ranks} ranks on a CPU need {needed / 1e9:.0f} GB before any model is loaded."
+        raise node.error(("resources", "ranks"), message, "Lower `ranks`, or use a machine with GPUs.")
     if placement.ranks and importlib.util.find_spec("deepspeed") is None:
         raise node.error(("resources",), "several ranks, or `zero`, need DeepSpeed.", "Install the `deepspeed` extra.")

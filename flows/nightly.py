@@ -108,6 +108,8 @@ def _night(recipe: Recipe, workspace: Workspace, on_event: Listener | None) -> N
         )
     contested, twin = with_champion(recipe, contest, champion) if champion else (recipe, None)
     planner = Planner(contested, workspace)
+    if twin and _is_the_champion(planner, contest, twin):
+        planner.leave_out(twin)
     result = Driver(planner, on_event).run()
 
     records = {name: stage.record for name, stage in result.stages.items()}
@@ -134,6 +136,14 @@ def _night(recipe: Recipe, workspace: Workspace, on_event: Listener | None) -> N
     return night
 
 
+def _is_the_champion(planner: Planner, contest: Contest, twin: str) -> bool:
+    """Known beforehand only of a challenger that no stage has yet to make."""
+    cached = {name: stage.record for name, stage in planner.plan().stages.items() if stage.record}
+    challenger = planner.inputs(contest.evaluation, cached).get(contest.challenger)
+    champion = planner.inputs(twin, cached)[planner.recipe.stages[twin].shown_config()["models"][0]]
+    return challenger is not None and challenger.origin.digest == champion.origin.digest
+
+
 def _judge(
     recipe: Recipe, contest: Contest, twin: str | None, result: RunResult
 ) -> tuple[Outcome, dict[str, dict[str, Any]]]:
@@ -152,7 +162,9 @@ def _judge(
     }
     if twin is None:
         return "first", scores
-    theirs = read_results(result.stages[twin].path, ["champion"], config["benchmarks"])
+    theirs = (
+        read_results(result.stages[twin].path, ["champion"], config["benchmarks"]) if twin in result.stages else ours
+    )
     for champion, challenger in zip(theirs, ours, strict=True):
         paired = compare(champion, challenger)
         # Bonferroni: or a recipe with many benchmarks would fail, or promote, by chance on many nights.

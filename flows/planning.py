@@ -108,6 +108,10 @@ class Planner:
                 self._tolerate(error)
         return Plan(self.recipe.name, stages, self.warnings)
 
+    def leave_out(self, name: str) -> None:
+        """For a stage that no other needs."""
+        self.selected.remove(name)
+
     def outside_digests(self) -> list[str]:
         return [handed.origin.artifact or handed.artifact.digest for handed in self._outside.values()]
 
@@ -227,7 +231,7 @@ class Planner:
             return StagePlan(node.kind, "run", why, key, memory=self.placement(name).model_bytes)
 
         if name not in self._ingredients:
-            return runs("its source could not be looked up")
+            return runs("the hub could not be asked about one of its inputs")
         digests = {text: handed.origin.digest for text, handed in self.inputs(name, records).items()}
         coming = [parent for parent in self.recipe.parents(name) if parent not in records]
         key = None if coming else self._ingredients[name].key(digests)

@@ -50,7 +50,11 @@ class PrefectServer(contextlib.AbstractContextManager["PrefectServer"]):
 
     def wait(self, stopped: Callable[[], bool] = lambda: False) -> None:
         if self.process:
-            wait_until_healthy(self.process, f"{self.url}/health", "Prefect's server", stopped)
+            try:
+                wait_until_healthy(self.process, f"{self.url}/health", "Prefect's server", stopped)
+            except StageError as error:
+                error.fix = f"{error.fix} If prefect.db beside it is damaged, delete it: only schedules are lost."
+                raise
         elif not team_server():  # another process's, which may still be starting
             while standing_server(self._workspace) and not stopped() and not answers(f"{self.url}/health"):
                 time.sleep(0.1)

@@ -16,7 +16,7 @@ from ..infra.records import Record
 from ..infra.secrets import redact
 from . import markdown
 from .addresses import REGISTRY
-from .mlflow_runs import StageRuns, final_points
+from .mlflow_runs import StageRuns, final_points, flatten
 from .recipe import Recipe
 from .session import Session
 
@@ -35,7 +35,7 @@ class Tracker:
     def __init__(self, recipe: Recipe, session: Session) -> None:
         self._recipe, self._session = recipe, session
         self.registered: str | None = None
-        self._queue: deque[Callable[[], object]] = deque([self._close_dead_runs, lambda: self._parent])
+        self._queue: deque[Callable[[], object]] = deque([self._close_dead_runs, self._describe_recipe])
         self._live: dict[str, _Live] = {}
         self._links: dict[str, str] = {}
         self._wake, self._closing = threading.Event(), threading.Event()
@@ -118,8 +118,6 @@ class Tracker:
             ]
             description = "\n".join([markdown.text(self._recipe.description), "", *lines]).strip()
             self._runs.mlflow.log(self._parent.id, tags={DESCRIPTION: description})
-            recipe = json.dumps(redact(self._recipe.source.plain()), indent=2, ensure_ascii=False)
-            self._runs.mlflow.log_text(self._parent.id, "recipe.json", recipe)
             self._runs.mlflow.end_run(self._parent.id, _status(error))
             self._session.closed("mlflow")
 
@@ -139,6 +137,12 @@ class Tracker:
         parent = mlflow.start_run(mlflow.experiment(run.recipe), run.recipe, tags, at=run.started.timestamp())
         self._session.opened("mlflow", parent.id)
         return parent
+
+    def _describe_recipe(self) -> None:
+        """As it was written, so that MLflow's table of runs can show the settings in which they differ."""
+        written = redact(self._recipe.source.plain())
+        self._runs.mlflow.log(self._parent.id, params=dict(flatten(written, ".")))
+        self._runs.mlflow.log_text(self._parent.id, "recipe.json", json.dumps(written, indent=2, ensure_ascii=False))
 
     def _close_dead_runs(self) -> None:
         for run in self._session.left_open("mlflow"):

@@ -13,10 +13,7 @@ from .needs import Placement
 
 _MAIN = f"{__package__}.worker_main"
 _ROOT = _MAIN.partition(".")[0]
-_PRELOAD = {
-    True: [f"{_ROOT}.modeling.model_folder", "transformers.modeling_utils", f"{_ROOT}.data_pipeline"],
-    False: [f"{_ROOT}.data_pipeline"],
-}
+_PRELOAD = (f"{_ROOT}.modeling.model_folder", "transformers.modeling_utils")  # in a process that will load a model
 _KEPT_BYTES = 1_200_000_000  # a process that has grown past this gives its memory back
 _PATIENCE = 3.0  # seconds that a stage waits for a busy process, before it pays for a new one
 _Role = tuple[bool, int]  # whether it loads models, and its threads
@@ -81,7 +78,8 @@ class Workers:
             time.sleep(0.02)
 
     def _start(self, placement: Placement, gpus: list[str]) -> Child:
-        return Child(python_module(_MAIN, *_PRELOAD[placement.loads_model]), self._log, _environment(placement, gpus))
+        preload = _PRELOAD if placement.loads_model else ()
+        return Child(python_module(_MAIN, *preload), self._log, _environment(placement, gpus))
 
 
 def _role(placement: Placement) -> _Role:

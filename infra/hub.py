@@ -1,17 +1,25 @@
 """Models on the Hugging Face hub: a name becomes a commit at once, and files only when a stage needs them."""
 
 import fnmatch
+import json
 import os
 import re
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..core.errors import InputError
+from .files import last_lines
+from .processes import Child, python_module
+from .secrets import redact
 from .workspace import turn_telemetry_off
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 # No pickles and no code, which could run on load.
 _WANTED = ["model*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_DOWNLOAD_FIX = "Check the network and the disk. For a gated model, accept its terms and set HF_TOKEN."
 _TIMEOUT = 5  # seconds
 
 
@@ -36,6 +44,19 @@ class HubModel:
     def is_downloaded(self) -> bool:
         return all((self.folder / name).exists() for name in self.files)
 
+    def download_aside(self, log: Path, while_waiting: Callable[[], None]) -> None:
+        """`while_waiting` may raise, which ends the download. The next one keeps the files that were whole."""
+        if self.is_downloaded():
+            return
+        while_waiting()
+        command = python_module(f"{__package__}.hub_main", json.dumps(asdict(self)))
+        with closing(Child(command, log, {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})) as child:
+            while child.status is None:
+                while_waiting()
+                time.sleep(0.1)
+            if child.status:
+                raise InputError(redact(last_lines(log, 1)) or f"Downloading `{self.repo}` failed.", fix=_DOWNLOAD_FIX)
+
     def download(self) -> None:
         from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -46,10 +67,7 @@ class HubModel:
             # Asking by branch makes the cache note its commit, which a run without a network needs.
             hf_hub_download(self.repo, "config.json", revision=self.revision)
         except Exception as error:
-            raise InputError(
-                f"Downloading `{self.repo}` failed: {_first_line(error)}",
-                fix="Check the network and the disk. For a gated model, accept its terms and set HF_TOKEN.",
-            ) from error
+            raise InputError(f"Downloading `{self.repo}` failed: {_first_line(error)}", fix=_DOWNLOAD_FIX) from error
 
 
 def find_model(name: str) -> HubModel:
