@@ -17,11 +17,13 @@ Finish = Literal["stop", "length", "repetition", "skipped"]
 class Sampling(Settings):
     """Every setting that shapes a sample. A checkpoint's `generation_config.json` adds none."""
 
-    max_tokens: int = Field(1024, ge=1, description="Longest response, in tokens.")
-    temperature: float = Field(1.0, ge=0, description="0 is greedy decoding.")
-    top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens that add up to this probability.")
-    top_k: int | None = Field(None, ge=1, description="Keep this many of the likeliest tokens.")
-    min_p: float = Field(0.0, ge=0, le=1, description="Drop tokens below this share of the top probability.")
+    max_tokens: int = Field(default=1024, ge=1, description="Longest response, in tokens.")
+    temperature: float = Field(default=1.0, ge=0, description="0 is greedy decoding.")
+    top_p: float = Field(
+        default=1.0, gt=0, le=1, description="Keep the likeliest tokens that add up to this probability."
+    )
+    top_k: int | None = Field(default=None, ge=1, description="Keep this many of the likeliest tokens.")
+    min_p: float = Field(default=0.0, ge=0, le=1, description="Drop tokens below this share of the top probability.")
 
     def sampling(self) -> "Sampling":
         """These settings alone, out of a stage config that inherits them."""

@@ -15,25 +15,28 @@ class PromptFormat(Settings):
     """How a problem becomes a prompt, and a trace a response."""
 
     template: Literal["auto", "plain"] = Field(
-        "auto", description="`auto` uses the tokenizer's chat template, or `plain` where it has none."
+        default="auto", description="`auto` uses the tokenizer's chat template, or `plain` where it has none."
     )
     plain: str = Field(
-        "User: {question}\nAssistant:",
+        default="User: {question}\nAssistant:",
         pattern=r"\{question\}",
         description="One turn, for a model with no chat template.",
     )
-    system: str | None = Field(None, description="System prompt. An empty one removes the template's default.")
-    instruction: str = Field("", description="Added after every question.")
-    think_open: str = Field("<think>", min_length=1, description="Opens the reasoning.")
-    think_close: str = Field("</think>", min_length=1, description="Closes the reasoning.")
-    think_padding: str = Field("\n", description="Stands between the tags and the text in an SFT target.")
+    system: str | None = Field(default=None, description="System prompt. An empty one removes the template's default.")
+    instruction: str = Field(default="", description="Added after every question.")
+    think_open: str = Field(default="<think>", min_length=1, description="Opens the reasoning.")
+    think_close: str = Field(default="</think>", min_length=1, description="Closes the reasoning.")
+    think_padding: str = Field(default="\n", description="Stands between the tags and the text in an SFT target.")
     conclusion: str = Field(
-        "\\boxed{{answer}}", pattern=r"\{answer\}", description="Ends a trace that has no conclusion of its own."
+        default="\\boxed{{answer}}",
+        pattern=r"\{answer\}",
+        description="Ends a trace that has no conclusion of its own.",
     )
-    stop_tokens: list[str] = Field([], description="Tokens that end a response, beside the model's own.")
-    max_prompt_tokens: int | None = Field(None, ge=1, description="Defaults to what the model's window leaves.")
+    stop_tokens: list[str] = Field(default=[], description="Tokens that end a response, beside the model's own.")
+    max_prompt_tokens: int | None = Field(default=None, ge=1, description="Defaults to what the model's window leaves.")
     overlong_prompt: Literal["error", "drop", "cut"] = Field(
-        "error", description="`drop` skips such problems and counts them; `cut` removes the middle of the prompt."
+        default="error",
+        description="`drop` skips such problems and counts them; `cut` removes the middle of the prompt.",
     )
 
     def messages(self, problem: Problem) -> list[Message]:

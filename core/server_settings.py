@@ -13,12 +13,12 @@ class ServerSettings(Settings):
     url: Annotated[str, Unkeyed()] = Field(pattern=r"^https?://", description="The API's root, ending in `/v1`.")
     model: str = Field(description="The model's name on that server.")
     revision: str = Field(
-        "", description="Change this when the server's weights change, so that nothing stale is used."
+        default="", description="Change this when the server's weights change, so that nothing stale is used."
     )
     api_key_env: Annotated[str, Unkeyed()] = Field(
-        "OPENAI_API_KEY", description="The environment variable that holds the key."
+        default="OPENAI_API_KEY", description="The environment variable that holds the key."
     )
-    concurrency: Annotated[int, Unkeyed()] = Field(8, ge=1, description="Requests in flight at once.")
-    requests_per_minute: Annotated[float | None, Unkeyed()] = Field(None, gt=0, description="Rate limit.")
-    retries: Annotated[int, Unkeyed()] = Field(6, ge=0, description="Further tries after a passing fault.")
-    timeout: Annotated[float, Unkeyed()] = Field(600, gt=0, description="Seconds to wait for one reply.")
+    concurrency: Annotated[int, Unkeyed()] = Field(default=8, ge=1, description="Requests in flight at once.")
+    requests_per_minute: Annotated[float | None, Unkeyed()] = Field(default=None, gt=0, description="Rate limit.")
+    retries: Annotated[int, Unkeyed()] = Field(default=6, ge=0, description="Further tries after a passing fault.")
+    timeout: Annotated[float, Unkeyed()] = Field(default=600, gt=0, description="Seconds to wait for one reply.")

@@ -6,8 +6,8 @@ from ..core.settings import Settings
 
 
 class LoraSettings(Settings):
-    rank: int = Field(16, ge=1, description="Rank of each adapter.")
-    alpha: float = Field(32, gt=0, description="The update is scaled by `alpha / rank`.")
+    rank: int = Field(default=16, ge=1, description="Rank of each adapter.")
+    alpha: float = Field(default=32, gt=0, description="The update is scaled by `alpha / rank`.")
     modules: list[str] | None = Field(
-        None, min_length=1, description="Layers to adapt, such as `q_proj`; all linear ones by default."
+        default=None, min_length=1, description="Layers to adapt, such as `q_proj`; all linear ones by default."
     )

@@ -11,6 +11,7 @@ from ..core.resources import Resources
 from .backends.ulysses import SequenceGroup
 from .backends.world import zero_stage
 from .hardware import Hardware
+from .liger import use_liger_if_installed
 from .matmul import train_through_onednn
 from .packing import Ids, Packed, enable_packing, hidden_states
 from .token_head import TokenHead
@@ -34,6 +35,8 @@ class _Network(nn.Module):
         self.sequence_group = SequenceGroup(shared_by, model, self.packs) if shared_by > 1 else None
         if hardware.dtype == torch.float32 and not zero_stage(resources):
             train_through_onednn(model)
+        if hardware.device.type == "cuda":
+            use_liger_if_installed(model)
         if resources.activation_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             for module in model.modules():

@@ -4,6 +4,8 @@ The model's own modules run unchanged. Only the attention function is ours, thro
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ Ids = tuple[int, ...]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 
 ATTENTION = "longthink"
+_WIDEST_FLASH_HEAD = 256
 
 
 class _Unsupported(Exception):
@@ -62,31 +65,63 @@ class Packed:
         self.places = [distinct[row] for row in rows]
         self.ids = torch.tensor([ids], device=device)
         self.positions = torch.tensor([positions], device=device)
+        self._prompts, self._distinct = prompts, distinct
 
-        # Attention runs on rectangles of rows of like length. Causality keeps their padding from any real token.
-        self._rectangles: list[Tensor] = []
-        source, offset = torch.empty(len(ids), dtype=torch.long), 0
-        for similar in _by_length(list(distinct.values())):
-            self._rectangles.append(torch.nn.utils.rnn.pad_sequence(similar, batch_first=True).to(device))
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if query.is_cuda:  # CUDA's memory-saving kernels want a key head for each query head
+            key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+        if query.is_cuda and value.dtype != torch.float32 and value.shape[3] == query.shape[3] <= _WIDEST_FLASH_HEAD:
+            return self._attend_in_runs(query, key, value, scale)
+        rectangles, source = self._rectangles
+        outputs = []
+        for rectangle in rectangles:
+            q, k, v = (
+                _at(packed, rectangle.flatten()).unflatten(0, rectangle.shape).transpose(1, 2)
+                for packed in (query, key, value)
+            )
+            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=not q.is_cuda)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, source)[None]
+
+    @cached_property
+    def _rectangles(self) -> tuple[list[Tensor], Tensor]:
+        """Rows of like length side by side, and where each token ends up. Causality hides their padding."""
+        rectangles, source, offset = [], torch.empty(self.ids.shape[1], dtype=torch.long), 0
+        for similar in _by_length(list(self._distinct.values())):
+            rectangles.append(torch.nn.utils.rnn.pad_sequence(similar, batch_first=True).to(self.ids.device))
             for places in similar:
                 source[places] = torch.arange(offset, offset + len(places))
                 offset += len(similar[0])
-        self._source = source.to(device)
+        return rectangles, source.to(self.ids.device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        outputs = []
-        for rectangle in self._rectangles:
-            q, k, v = (
-                packed.squeeze(0)
-                .transpose(0, 1)
-                .index_select(0, rectangle.flatten())
-                .unflatten(0, rectangle.shape)
-                .transpose(1, 2)
-                for packed in (query, key, value)
-            )
-            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self._source)[None]
+    def _attend_in_runs(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """Flash attention aligns a run of queries with the end of its keys, so a shared prompt attends only once."""
+        from torch.nn.attention.varlen import varlen_attn
+
+        seen, bounds = self._runs
+        queries = query[0, :, : self.ids.shape[1]].transpose(0, 1).to(value.dtype).contiguous()
+        keys, values = _at(key, seen).to(value.dtype), _at(value, seen)
+        output: Any = varlen_attn(queries, keys, values, *bounds, scale=scale, window_size=(-1, 0))
+        return output[None]
+
+    @cached_property
+    def _runs(self) -> tuple[Tensor, tuple[Tensor, Tensor, int, int]]:
+        """The places that each prompt and continuation sees, and the bounds of those runs of queries and keys."""
+        runs = [(len(places), places) for places in self._prompts.values()]
+        runs += [(len(continuation), places) for (_, continuation), places in self._distinct.items() if continuation]
+        runs.sort(key=lambda run: int(run[1][-1]))
+        queries, keys = [count for count, _ in runs], [len(places) for _, places in runs]
+        query_ends, key_ends = (
+            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=self.ids.device)
+            for counts in (queries, keys)
+        )
+        seen = torch.cat([places for _, places in runs]).to(self.ids.device)
+        return seen, (query_ends, key_ends, max(queries), max(keys))
+
+
+def _at(packed: Tensor, places: Tensor) -> Tensor:
+    """From [1, heads, tokens, dim] to [places, heads, dim]."""
+    return packed.squeeze(0).transpose(0, 1).index_select(0, places)
 
 
 def _by_length(rows: list[Tensor]) -> list[list[Tensor]]:

@@ -19,10 +19,12 @@ Holds = Literal["nothing", "model", "training"]
 class StageConfig(Settings):
     """The settings that every stage has. A recipe fills `seed` and `resources` from its top level."""
 
-    seed: int = Field(0, description="Defaults to the recipe's seed.")
-    resources: Annotated[Resources, Unkeyed()] = Field(Resources(), description="Added to the recipe's resources.")
+    seed: int = Field(default=0, description="Defaults to the recipe's seed.")
+    resources: Annotated[Resources, Unkeyed()] = Field(
+        default=Resources(), description="Added to the recipe's resources."
+    )
     pin: Annotated[str | None, Unkeyed()] = Field(
-        None, description="Use the artifact with this digest, whatever the key."
+        default=None, description="Use the artifact with this digest, whatever the key."
     )
 
     def splits(self) -> list[str]:

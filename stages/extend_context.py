@@ -14,15 +14,19 @@ from .context import Context
 class ExtendContextConfig(StageConfig):
     """Stretch a model's rotary positions. Short prompts are affected too, so evaluate both models."""
 
-    model: ModelRef = Field(ModelRef("base"), description="The model to extend.")
-    factor: float | None = Field(None, gt=1, description="YaRN's new window, as a multiple of the original length.")
-    original_length: int | None = Field(
-        None, ge=1, description="The length that is stretched; the model's window by default."
+    model: ModelRef = Field(default=ModelRef("base"), description="The model to extend.")
+    factor: float | None = Field(
+        default=None, gt=1, description="YaRN's new window, as a multiple of the original length."
     )
-    beta_fast: float = Field(32, gt=0, description="Frequencies with more turns than this in that length stay.")
-    beta_slow: float = Field(1, gt=0, description="Those with fewer turns than this are slowed by the whole factor.")
+    original_length: int | None = Field(
+        default=None, ge=1, description="The length that is stretched; the model's window by default."
+    )
+    beta_fast: float = Field(default=32, gt=0, description="Frequencies with more turns than this in that length stay.")
+    beta_slow: float = Field(
+        default=1, gt=0, description="Those with fewer turns than this are slowed by the whole factor."
+    )
     window: int | None = Field(
-        None, ge=1, description="In place of `factor`: raise the limit with no scaling, for training to fill."
+        default=None, ge=1, description="In place of `factor`: raise the limit with no scaling, for training to fill."
     )
 
     @model_validator(mode="after")

@@ -12,16 +12,16 @@ from .context import Context
 class NewModelConfig(StageConfig):
     """A randomly initialised model with a byte-level tokenizer."""
 
-    architecture: str = Field("llama", description="A `model_type` of `transformers`.")
-    layers: int = Field(2, ge=1, description="Transformer layers.")
-    width: int = Field(96, ge=2, description="Hidden size.")
-    heads: int = Field(4, ge=1, description="Attention heads.")
-    window: int = Field(256, ge=8, description="Longest sequence, in tokens.")
-    classifier: bool = Field(False, description="Make a sequence classifier, the shape of a reward model.")
+    architecture: str = Field(default="llama", description="A `model_type` of `transformers`.")
+    layers: int = Field(default=2, ge=1, description="Transformer layers.")
+    width: int = Field(default=96, ge=2, description="Hidden size.")
+    heads: int = Field(default=4, ge=1, description="Attention heads.")
+    window: int = Field(default=256, ge=8, description="Longest sequence, in tokens.")
+    classifier: bool = Field(default=False, description="Make a sequence classifier, the shape of a reward model.")
     prompt: PromptFormat | None = Field(
-        None, description="Saved with the model, for one that is not the recipe's `base`."
+        default=None, description="Saved with the model, for one that is not the recipe's `base`."
     )
-    config: dict[str, Any] = Field({}, description="Further arguments of the architecture's config class.")
+    config: dict[str, Any] = Field(default={}, description="Further arguments of the architecture's config class.")
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:

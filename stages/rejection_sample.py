@@ -21,18 +21,18 @@ _MOST_GARBLED = 0.05
 class RejectionSampleConfig(StageConfig, Sampling):
     """Sample responses, and keep the verified, readable and distinct ones."""
 
-    model: TextModelRef = Field(TextModelRef("base"), description="The model that writes.")
+    model: TextModelRef = Field(default=TextModelRef("base"), description="The model that writes.")
     problems: ProblemsRef = Field(description="The problems that it attempts.")
-    samples: int = Field(8, ge=1, description="Attempts at each problem.")
-    temperature: float = Field(0.7, ge=0, description="0 is greedy decoding.")
+    samples: int = Field(default=8, ge=1, description="Attempts at each problem.")
+    temperature: float = Field(default=0.7, ge=0, description="0 is greedy decoding.")
     keep: int | None = Field(
-        None, ge=1, description="Most traces kept for one problem, so that easy ones do not swamp."
+        default=None, ge=1, description="Most traces kept for one problem, so that easy ones do not swamp."
     )
-    require_reasoning: bool = Field(False, description="Drop responses with nothing in think tags.")
+    require_reasoning: bool = Field(default=False, description="Drop responses with nothing in think tags.")
     language: str | None = Field(
-        "en", description="Drop responses that stray from this language's script; null for any."
+        default="en", description="Drop responses that stray from this language's script; null for any."
     )
-    verifier: VerifierSettings = Field(VerifierSettings(), description="How responses are graded.")
+    verifier: VerifierSettings = Field(default=VerifierSettings(), description="How responses are graded.")
 
 
 def run(config: RejectionSampleConfig, inputs: Inputs, context: Context) -> Metrics:

@@ -28,3 +28,11 @@ def toy(tmp_path_factory):
     from support.training import make_toy
 
     return make_toy(tmp_path_factory.mktemp("toy"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -23,15 +23,25 @@ Monitor = Literal[
 
 
 class MonitorSettings(Settings):
-    stop_on: list[Monitor] = Field([], description="These end training at the last checkpoint before the fault.")
-    window: int = Field(10, ge=1, description="Steps over which a sign is averaged.")
-    entropy_collapse: float = Field(0.1, ge=0, description="Entropy as a share of its starting level.")
-    reward_hacking: float = Field(0.3, ge=0, description="Growth in length, or rise in the repeated share of tokens.")
-    mode_collapse: float = Field(0.6, ge=0, description="How much commoner the top answer is than the top true answer.")
-    truncation: float = Field(0.3, ge=0, description="Share of responses cut off.")
-    no_signal: float = Field(0.9, ge=0, description="Share of groups whose rewards all agree.")
-    kl_spike: float = Field(10, ge=0, description="KL as a multiple of its recent median, or of 0.02 if that is more.")
-    engine_gap: float = Field(0.1, ge=0, description="Mean difference between engine and trainer log-probabilities.")
+    stop_on: list[Monitor] = Field(
+        default=[], description="These end training at the last checkpoint before the fault."
+    )
+    window: int = Field(default=10, ge=1, description="Steps over which a sign is averaged.")
+    entropy_collapse: float = Field(default=0.1, ge=0, description="Entropy as a share of its starting level.")
+    reward_hacking: float = Field(
+        default=0.3, ge=0, description="Growth in length, or rise in the repeated share of tokens."
+    )
+    mode_collapse: float = Field(
+        default=0.6, ge=0, description="How much commoner the top answer is than the top true answer."
+    )
+    truncation: float = Field(default=0.3, ge=0, description="Share of responses cut off.")
+    no_signal: float = Field(default=0.9, ge=0, description="Share of groups whose rewards all agree.")
+    kl_spike: float = Field(
+        default=10, ge=0, description="KL as a multiple of its recent median, or of 0.02 if that is more."
+    )
+    engine_gap: float = Field(
+        default=0.1, ge=0, description="Mean difference between engine and trainer log-probabilities."
+    )
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,18 @@ from ..modeling.lora_settings import LoraSettings
 class CheckpointSettings(Settings):
     """The last step is always kept, and so is the best where there is validation."""
 
-    every: int | None = Field(None, ge=1, description="Keep a checkpoint every so many steps, addressed as `rl@300`.")
-    keep: int | None = Field(None, ge=1, description="Keep only this many of those, the newest.")
+    every: int | None = Field(
+        default=None, ge=1, description="Keep a checkpoint every so many steps, addressed as `rl@300`."
+    )
+    keep: int | None = Field(default=None, ge=1, description="Keep only this many of those, the newest.")
     optimizer: Literal["last", "all"] = Field(
-        "last",
+        default="last",
         description="Which checkpoints keep the state that `continue_from` needs, at 2 to 6 times the model's size.",
     )
     resume_seconds: Annotated[float, Unkeyed()] = Field(
-        30, ge=0, description="Least time between resume points; slow writes stretch it. 0 writes one at every step."
+        default=30,
+        ge=0,
+        description="Least time between resume points; slow writes stretch it. 0 writes one at every step.",
     )
 
     def addressable(self, last_step: int) -> list[int]:
@@ -28,15 +32,15 @@ class CheckpointSettings(Settings):
 
 
 class TrainingSettings(Settings):
-    model: ModelRef = Field(ModelRef("base"), description="The model to start from.")
+    model: ModelRef = Field(default=ModelRef("base"), description="The model to start from.")
     continue_from: ModelRef | None = Field(
-        None, description="Take up that stage's weights, optimizer, reference, data cursor and step count."
+        default=None, description="Take up that stage's weights, optimizer, reference, data cursor and step count."
     )
-    optimizer: OptimizerSettings = Field(OptimizerSettings(), description="AdamW and its schedule.")
+    optimizer: OptimizerSettings = Field(default=OptimizerSettings(), description="AdamW and its schedule.")
     lora: LoraSettings | None = Field(
-        None, description="Train adapters only. The output is still a plain, merged model."
+        default=None, description="Train adapters only. The output is still a plain, merged model."
     )
-    checkpoints: CheckpointSettings = Field(CheckpointSettings(), description="Which steps are kept.")
+    checkpoints: CheckpointSettings = Field(default=CheckpointSettings(), description="Which steps are kept.")
     seed: int = 0
 
     @model_validator(mode="before")

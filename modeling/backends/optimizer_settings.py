@@ -11,15 +11,19 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerSettings(Settings):
-    lr: float = Field(1e-6, ge=0, description="Peak learning rate.")
-    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="Adam's decay rates.")
-    eps: float = Field(1e-8, gt=0, description="Adam's epsilon.")
-    weight_decay: float = Field(0.0, ge=0, description="Decoupled weight decay.")
-    max_grad_norm: float | None = Field(1.0, gt=0, description="Clip the gradient to this norm.")
-    warmup: int = Field(0, ge=0, description="Steps over which the rate rises to `lr`.")
-    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="Decay after the warm-up.")
+    lr: float = Field(default=1e-6, ge=0, description="Peak learning rate.")
+    betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="Adam's decay rates.")
+    eps: float = Field(default=1e-8, gt=0, description="Adam's epsilon.")
+    weight_decay: float = Field(default=0.0, ge=0, description="Decoupled weight decay.")
+    max_grad_norm: float | None = Field(default=1.0, gt=0, description="Clip the gradient to this norm.")
+    warmup: int = Field(default=0, ge=0, description="Steps over which the rate rises to `lr`.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant", description="Decay after the warm-up."
+    )
     horizon: int | None = Field(
-        None, ge=1, description="The step at which schedules end; `steps` by default. Set it to raise `steps` later."
+        default=None,
+        ge=1,
+        description="The step at which schedules end; `steps` by default. Set it to raise `steps` later.",
     )
 
     def lr_at(self, step: int, steps: int) -> float:

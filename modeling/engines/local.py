@@ -31,7 +31,7 @@ def open_engine(folder: Path, resources: Resources, report: Reporter, *, fp32_he
 
 
 class _LocalEngine:
-    takes_turns = False
+    shares_gpus = False
 
     def __init__(self, model: Any, resources: Resources, fp32_head: bool) -> None:
         self.model, self.resources = model, resources

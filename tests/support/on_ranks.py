@@ -1,12 +1,31 @@
-"""Run under torchrun: takes each job of a JSON file on all the ranks. A launch is slow, so one serves many cases."""
+"""Takes training jobs on several ranks under torchrun. A launch is slow, so one serves many cases."""
 
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 from longthink.core import Artifact
 from support.training import run_stage
 
-for job in json.loads(Path(sys.argv[1]).read_text()):
-    inputs = {name: Artifact.model_validate(artifact) for name, artifact in job["inputs"].items()}
-    run_stage(job["kind"], Path(job["folder"]), inputs, **job["settings"])
+
+def job(kind, folder, inputs, **settings):
+    artifacts = {name: artifact.model_dump(mode="json") for name, artifact in inputs.items()}
+    return {"kind": kind, "folder": str(folder), "inputs": artifacts, "settings": settings}
+
+
+def run_on_ranks(jobs, ranks, folder):
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", *launcher, "-m", __name__, folder / "jobs.json"]
+    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=1500)
+    assert done.returncode == 0, done.stderr[-9000:]
+
+
+if __name__ == "__main__":
+    for task in json.loads(Path(sys.argv[1]).read_text()):
+        given = {name: Artifact.model_validate(artifact) for name, artifact in task["inputs"].items()}
+        run_stage(task["kind"], Path(task["folder"]), given, **task["settings"])

@@ -91,7 +91,7 @@ class Run:
 
 def run_stage(kind, folder, inputs, *, report=None, earlier=None, resources=None, **settings):
     stage = find_stage(kind)
-    context = Context.under(folder, inputs, Resources(**(resources or {})))
+    context = Context.under(folder, inputs, Resources(**{"device": "cpu", **(resources or {})}))
     context.report, context.earlier = report or Reporter(), earlier and model_at(earlier.out)
     metrics = stage.run(stage.config.model_validate(settings), inputs, context)
     return Run(context.out, metrics, context.report.events)

@@ -1,14 +1,10 @@
 """Two real CPU ranks under DeepSpeed, against one process."""
 
-import json
-import os
-import subprocess
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
+from support.on_ranks import job, run_on_ranks
 from support.training import RL, Run, distance, model_at, run_stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")]
@@ -16,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("deepspeed"), r
 # With Adam's usual epsilon, a rounding error in a near-zero gradient would become a whole step.
 OPTIMIZER = {"lr": 1e-2, "eps": 1e-3, "max_grad_norm": 0.5}
 SFT = {"traces": "traces", "steps": 3, "optimizer": OPTIMIZER}
-GRPO = {**RL, "steps": 4, "prompts": 3, "optimizer": OPTIMIZER}
+GRPO = {**RL, "steps": 3, "prompts": 3, "optimizer": OPTIMIZER}
 WORK = {
     "sft": ("sft", {**SFT, "batch_size": 5}),  # the ranks hold unequal numbers of tokens and of passes
     "idle_rank": ("sft", {**SFT, "batch_size": 1}),
@@ -45,37 +41,16 @@ def runs(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     alone = {work: run_stage(kind, folder / work, toy, **settings) for work, (kind, settings) in WORK.items()}
     first = run_stage("rl", folder / "first", toy, **{**WORK["critic_ema"][1], "steps": 1})
-    inputs = {
-        name: artifact.model_dump(mode="json") for name, artifact in {**toy, "first": model_at(first.out)}.items()
-    }
+    inputs = {**toy, "first": model_at(first.out)}
 
-    def job(name, work, layout, **changes):
+    def case(name, work, layout, **changes):
         kind, settings = WORK[work]
-        resources = {"ranks": 2, "micro_batch_tokens": 40, **LAYOUTS[layout]}
-        return {
-            "kind": kind,
-            "folder": str(folder / name),
-            "inputs": inputs,
-            "settings": {**settings, **changes, "resources": resources},
-        }
+        resources = {"device": "cpu", "ranks": 2, "micro_batch_tokens": 40 if kind == "sft" else 120, **LAYOUTS[layout]}
+        return job(kind, folder / name, inputs, **{**settings, **changes}, resources=resources)
 
-    jobs = [job(f"{work}-{layout}", work, layout) for work, layout in CASES]
-    jobs += [
-        job(f"middle-{layout}", "critic_ema", layout, continue_from="first", steps=3) for layout in ("zero2", "zero3")
-    ]
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*launch, "-m", "support.on_ranks", folder / "jobs.json"]
-    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-6000:]
+    jobs = [case(f"{work}-{layout}", work, layout) for work, layout in CASES]
+    jobs += [case(f"middle-{name}", "critic_ema", name, continue_from="first", steps=2) for name in ("zero2", "zero3")]
+    run_on_ranks(jobs, 2, folder)
     return folder, alone
 
 

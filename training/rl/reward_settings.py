@@ -9,13 +9,13 @@ from ...core.settings import ModelRef, Settings, TextModelRef
 
 
 class Term(Settings):
-    weight: float = Field(1.0, description="Multiplies this term.")
+    weight: float = Field(default=1.0, description="Multiplies this term.")
 
 
 class LanguageReward(Term):
     """DeepSeek-R1: the share of the reasoning's words that are in one language."""
 
-    language: str = Field("en", description="An ISO 639-1 code.")
+    language: str = Field(default="en", description="An ISO 639-1 code.")
 
 
 class LengthReward(Term):
@@ -23,7 +23,7 @@ class LengthReward(Term):
 
     scale: float = Field(gt=0, description="The length at which the term is −1. Keep it below a typical length.")
     unit: Literal["tokens", "characters"] = Field(
-        "tokens", description="`characters` counts those before the first `\\boxed`, divided by 4."
+        default="tokens", description="`characters` counts those before the first `\\boxed`, divided by 4."
     )
 
 
@@ -32,27 +32,31 @@ class JudgeReward(Term):
 
     model: TextModelRef = Field(description="The judge.")
     rubric: str = Field(
-        "The response explores: it tries ideas, checks its steps and corrects itself, without repeating itself. "
+        default="The response explores: it tries ideas, checks its steps and corrects itself, without repeating itself. "
         "Ignore whether the final answer is right.",
         description="What the judge scores.",
     )
-    max_tokens: int = Field(256, ge=1, description="Longest reply of the judge.")
-    fallback: float = Field(0.5, description="The score where the reply holds none. These are counted.")
+    max_tokens: int = Field(default=256, ge=1, description="Longest reply of the judge.")
+    fallback: float = Field(default=0.5, description="The score where the reply holds none. These are counted.")
 
 
 class CosineReward(Settings):
     """In place of `right` and `wrong`: values that move along a cosine from length 0 to the limit."""
 
-    right: tuple[float, float] = Field((2.0, 1.0), description="For a right answer, at length 0 and at the limit.")
-    wrong: tuple[float, float] = Field((-10.0, 0.0), description="For a wrong one.")
-    at_limit: float = Field(-10.0, description="For a response that is cut off or ends within `margin` of the limit.")
-    margin: int = Field(16, ge=0, description="Tokens.")
+    right: tuple[float, float] = Field(
+        default=(2.0, 1.0), description="For a right answer, at length 0 and at the limit."
+    )
+    wrong: tuple[float, float] = Field(default=(-10.0, 0.0), description="For a wrong one.")
+    at_limit: float = Field(
+        default=-10.0, description="For a response that is cut off or ends within `margin` of the limit."
+    )
+    margin: int = Field(default=16, ge=0, description="Tokens.")
 
 
 class NgramPenalty(Settings):
-    size: int = Field(40, ge=1, description="Tokens in an n-gram.")
-    penalty: float = Field(0.05, ge=0, description="Taken once for each token inside a repeat.")
-    gamma: float = Field(0.99, ge=0, le=1, description="Its own discount under `gae`. Group methods sum it.")
+    size: int = Field(default=40, ge=1, description="Tokens in an n-gram.")
+    penalty: float = Field(default=0.05, ge=0, description="Taken once for each token inside a repeat.")
+    gamma: float = Field(default=0.99, ge=0, le=1, description="Its own discount under `gae`. Group methods sum it.")
 
 
 class OverlongPenalty(Term):
@@ -64,32 +68,36 @@ class OverlongPenalty(Term):
 class ProcessReward(Term):
     """1 − errors / steps, from checking the arithmetic of the reasoning."""
 
-    strict: bool = Field(False, description="Pay the outcome only if every step is right.")
-    needs_right_answer: bool = Field(False, description="Pay nothing for steps that end in a wrong answer.")
+    strict: bool = Field(default=False, description="Pay the outcome only if every step is right.")
+    needs_right_answer: bool = Field(default=False, description="Pay nothing for steps that end in a wrong answer.")
 
 
 class PerplexityBonus(Term):
     """CDE: adds weight · min(|R| / kappa, alpha · log perplexity)."""
 
-    kappa: float = Field(3.0, gt=1, description="Caps the bonus at this fraction of the reward.")
-    alpha: float = Field(1.0, gt=0, description="Lower it if `perplexity_capped` stays near 1.")
+    kappa: float = Field(default=3.0, gt=1, description="Caps the bonus at this fraction of the reward.")
+    alpha: float = Field(default=1.0, gt=0, description="Lower it if `perplexity_capped` stays near 1.")
     schedule: Literal["constant", "linear", "cosine", "staircase"] = Field(
-        "constant", description="How the weight falls by `optimizer.horizon`."
+        default="constant", description="How the weight falls by `optimizer.horizon`."
     )
-    drop_at: float = Field(0.5, ge=0, le=1, description="The share of training after which `staircase` gives 0.")
+    drop_at: float = Field(
+        default=0.5, ge=0, le=1, description="The share of training after which `staircase` gives 0."
+    )
 
 
 class CountBonus(Settings):
     """CDE's baseline: weight / √(visits to the response's SimHash cell)."""
 
-    weight: float = Field(0.1, description="The bonus of a first visit.")
-    bits: int = Field(16, ge=1, description="Bits in a cell's code.")
+    weight: float = Field(default=0.1, description="The bonus of a first visit.")
+    bits: int = Field(default=16, ge=1, description="Bits in a cell's code.")
 
 
 class ModelReward(Term):
     model: ModelRef = Field(description="A sequence classifier.")
-    sees: Literal["all", "conclusion"] = Field("all", description="`conclusion` hides the reasoning from it.")
-    problems: Literal["all", "unverifiable"] = Field("all", description="`unverifiable`: those with no verifier.")
+    sees: Literal["all", "conclusion"] = Field(default="all", description="`conclusion` hides the reasoning from it.")
+    problems: Literal["all", "unverifiable"] = Field(
+        default="all", description="`unverifiable`: those with no verifier."
+    )
 
 
 class CustomReward(Term):
@@ -106,38 +114,41 @@ class CustomReward(Term):
 class BadTextPenalty(Settings):
     """T1: replaces the whole reward of a repeated, cut-off or garbled response, even a right one."""
 
-    reward: float = Field(-1.0, description="What such a response gets.")
-    ngram: int = Field(20, ge=1, description="Repetition is an n-gram of this many tokens…")
-    times: int = Field(4, ge=2, description="…seen this often.")
-    garbled: float = Field(0.05, ge=0, le=1, description="Highest share of broken or foreign characters allowed.")
-    language: str = Field("en", description="The language whose script is expected.")
+    reward: float = Field(default=-1.0, description="What such a response gets.")
+    ngram: int = Field(default=20, ge=1, description="Repetition is an n-gram of this many tokens…")
+    times: int = Field(default=4, ge=2, description="…seen this often.")
+    garbled: float = Field(
+        default=0.05, ge=0, le=1, description="Highest share of broken or foreign characters allowed."
+    )
+    language: str = Field(default="en", description="The language whose script is expected.")
 
 
 class RewardSettings(Settings):
-    right: float = Field(1.0, description="The outcome of a right answer.")
-    wrong: float = Field(0.0, description="The outcome of a wrong one.")
-    no_answer: float | None = Field(None, description="The outcome with no final answer; `wrong` by default.")
-    weight: float = Field(1.0, description="Multiplies the outcome.")
+    right: float = Field(default=1.0, description="The outcome of a right answer.")
+    wrong: float = Field(default=0.0, description="The outcome of a wrong one.")
+    no_answer: float | None = Field(default=None, description="The outcome with no final answer; `wrong` by default.")
+    weight: float = Field(default=1.0, description="Multiplies the outcome.")
     truncated: Literal["wrong", "grade", "mask"] = Field(
-        "wrong", description="A cut-off response is wrong, is graded as it stands, or stays out of baseline and loss."
+        default="wrong",
+        description="A cut-off response is wrong, is graded as it stands, or stays out of baseline and loss.",
     )
     dense_until: PositiveInt | Literal["end"] | None = Field(
-        None, description="Up to this step the outcome gives partial credit, such as the share of tests passed."
+        default=None, description="Up to this step the outcome gives partial credit, such as the share of tests passed."
     )
-    cosine: CosineReward | None = Field(None, description="An outcome that depends on length.")
-    format: Term | None = Field(None, description="1 for reasoning in think tags followed by a conclusion.")
-    language: LanguageReward | None = Field(None, description="Language consistency.")
-    length: LengthReward | None = Field(None, description="Exploration, by length.")
-    judge: JudgeReward | None = Field(None, description="Exploration, by a judge.")
-    ngram: NgramPenalty | None = Field(None, description="A penalty on repeated n-grams.")
-    overlong: OverlongPenalty | None = Field(None, description="A soft penalty near the length limit.")
-    process: ProcessReward | None = Field(None, description="A reward for right steps.")
-    models: dict[str, ModelReward] = Field({}, description="Reward models, by the name of their term.")
-    custom: dict[str, CustomReward] = Field({}, description="Your own functions, by the name of their term.")
-    perplexity: PerplexityBonus | None = Field(None, description="A bonus for surprising responses.")
-    count: CountBonus | None = Field(None, description="A bonus for rarely visited states.")
-    bad_text: BadTextPenalty | None = Field(None, description="A fixed reward for degenerate text.")
-    clip: float | None = Field(None, gt=0, description="Keeps the total within ± this.")
+    cosine: CosineReward | None = Field(default=None, description="An outcome that depends on length.")
+    format: Term | None = Field(default=None, description="1 for reasoning in think tags followed by a conclusion.")
+    language: LanguageReward | None = Field(default=None, description="Language consistency.")
+    length: LengthReward | None = Field(default=None, description="Exploration, by length.")
+    judge: JudgeReward | None = Field(default=None, description="Exploration, by a judge.")
+    ngram: NgramPenalty | None = Field(default=None, description="A penalty on repeated n-grams.")
+    overlong: OverlongPenalty | None = Field(default=None, description="A soft penalty near the length limit.")
+    process: ProcessReward | None = Field(default=None, description="A reward for right steps.")
+    models: dict[str, ModelReward] = Field(default={}, description="Reward models, by the name of their term.")
+    custom: dict[str, CustomReward] = Field(default={}, description="Your own functions, by the name of their term.")
+    perplexity: PerplexityBonus | None = Field(default=None, description="A bonus for surprising responses.")
+    count: CountBonus | None = Field(default=None, description="A bonus for rarely visited states.")
+    bad_text: BadTextPenalty | None = Field(default=None, description="A fixed reward for degenerate text.")
+    clip: float | None = Field(default=None, gt=0, description="Keeps the total within ± this.")
 
     @model_validator(mode="after")
     def _terms_fit_together(self) -> Self:

@@ -63,7 +63,7 @@ class Rollouts:
             yield
             return
         decode = self._next_round(step + 1, 0, self._first_prompts(), version=step - 1)
-        if engine.takes_turns:  # nothing is gained, but where a stage runs must not change its result
+        if engine.shares_gpus:  # nothing is gained, but where a stage runs must not change its result
             decode()
             engine.rest()
             yield

@@ -18,31 +18,32 @@ class SegmentSettings(Settings):
 
     count: int = Field(ge=1, description="Segments in the longest response.")
     importance: Literal["pois", "sais"] = Field(
-        "pois", description="`sais` compares each token with the policy that wrote it; `pois` with the current one."
+        default="pois",
+        description="`sais` compares each token with the policy that wrote it; `pois` with the current one.",
     )
 
 
 class RepetitionStop(Settings):
     """MiniMax-M1: end a response that has become too sure of itself. It counts as cut off."""
 
-    tokens: int = Field(3000, ge=1, description="Tokens in a row…")
-    probability: float = Field(0.99, gt=0, lt=1, description="…above this probability.")
+    tokens: int = Field(default=3000, ge=1, description="Tokens in a row…")
+    probability: float = Field(default=0.99, gt=0, lt=1, description="…above this probability.")
 
 
 class DynamicSampling(Settings):
     """DAPO: drop groups whose verdicts all agree, and sample others in their place."""
 
-    refills: int = Field(10, ge=0, description="Most rounds of replacements in a step.")
+    refills: int = Field(default=10, ge=0, description="Most rounds of replacements in a step.")
 
 
 class EdgeSettings(Settings):
     """Train on the problems that the current model solves only now and then."""
 
-    samples: int = Field(16, ge=2, description="Attempts that measure a pass rate.")
-    low: float = Field(0.0, ge=0, le=1, description="The pass rate has to be above this…")
-    high: float = Field(0.5, ge=0, le=1, description="…and at most this.")
-    every: int = Field(50, ge=1, description="Steps between measurements.")
-    candidates: int | None = Field(None, ge=1, description="Problems measured each time; all by default.")
+    samples: int = Field(default=16, ge=2, description="Attempts that measure a pass rate.")
+    low: float = Field(default=0.0, ge=0, le=1, description="The pass rate has to be above this…")
+    high: float = Field(default=0.5, ge=0, le=1, description="…and at most this.")
+    every: int = Field(default=50, ge=1, description="Steps between measurements.")
+    candidates: int | None = Field(default=None, ge=1, description="Problems measured each time; all by default.")
 
     @model_validator(mode="after")
     def _band_is_not_empty(self) -> Self:
@@ -54,28 +55,32 @@ class EdgeSettings(Settings):
 class FreshSettings(Settings):
     """Each generated problem is replaced by a new one from its generator, at every step."""
 
-    avoid: list[ProblemsRef] = Field([], description="Test sets whose questions are never drawn, beside validation's.")
+    avoid: list[ProblemsRef] = Field(
+        default=[], description="Test sets whose questions are never drawn, beside validation's."
+    )
 
 
 class ValidationSettings(Settings):
     problems: ProblemsRef = Field(description="A held-out split; not the test set.")
-    every: int = Field(50, ge=1, description="Steps between validations.")
-    samples: int = Field(4, ge=1, description="Attempts at each problem. pass@k is logged up to this k.")
-    temperature: float | None = Field(None, ge=0, description="The rollouts' by default.")
+    every: int = Field(default=50, ge=1, description="Steps between validations.")
+    samples: int = Field(default=4, ge=1, description="Attempts at each problem. pass@k is logged up to this k.")
+    temperature: float | None = Field(default=None, ge=0, description="The rollouts' by default.")
 
 
 class RolloutSettings(Sampling):
-    prompts: int = Field(8, ge=1, description="Problems in a step.")
-    samples: int = Field(8, ge=1, description="Responses to each.")
-    length_stages: list[LengthStage] = Field([], description="Later values of `max_tokens`.")
-    segments: SegmentSettings | None = Field(None, description="Segment rollout.")
+    prompts: int = Field(default=8, ge=1, description="Problems in a step.")
+    samples: int = Field(default=8, ge=1, description="Responses to each.")
+    length_stages: list[LengthStage] = Field(default=[], description="Later values of `max_tokens`.")
+    segments: SegmentSettings | None = Field(default=None, description="Segment rollout.")
     staleness: Literal[0, 1] = Field(
-        0, description="At 1 the next step is decoded during the update, so its responses are one step old."
+        default=0, description="At 1 the next step is decoded during the update, so its responses are one step old."
     )
-    stop_repetition: RepetitionStop | None = Field(None, description="An early stop on loops.")
-    dynamic_sampling: DynamicSampling | None = Field(None, description="Replace groups that give no signal.")
-    edge: EdgeSettings | None = Field(None, description="Sample problems at the edge of the model's competence.")
-    fresh: FreshSettings | None = Field(None, description="Draw new generated problems at every step.")
+    stop_repetition: RepetitionStop | None = Field(default=None, description="An early stop on loops.")
+    dynamic_sampling: DynamicSampling | None = Field(default=None, description="Replace groups that give no signal.")
+    edge: EdgeSettings | None = Field(
+        default=None, description="Sample problems at the edge of the model's competence."
+    )
+    fresh: FreshSettings | None = Field(default=None, description="Draw new generated problems at every step.")
 
     def limit_at(self, step: int) -> int:
         reached = [stage for stage in self.length_stages if stage.step <= step]

@@ -20,26 +20,34 @@ KlEstimator = Literal["k2", "k3", "weighted_k3"]
 class MasteredMask(Settings):
     """UloRL: while a right response's entropy is low, its near-certain tokens get no policy gradient."""
 
-    probability: float = Field(0.99, gt=0, le=1, description="Tokens at least this likely are masked.")
-    target_entropy: float | None = Field(0.2, gt=0, description="Only below this mean entropy; null masks always.")
+    probability: float = Field(default=0.99, gt=0, le=1, description="Tokens at least this likely are masked.")
+    target_entropy: float | None = Field(
+        default=0.2, gt=0, description="Only below this mean entropy; null masks always."
+    )
 
 
 class LossSettings(Settings):
     kind: Literal["clip", "cispo", "gspo", "reinforce"] = Field(
-        "clip", description="`clip` serves PPO, GRPO and DAPO, and `reinforce` RLOO."
+        default="clip", description="`clip` serves PPO, GRPO and DAPO, and `reinforce` RLOO."
     )
-    function: Plugin | None = Field(None, description="Your own `function(tokens)`, giving a loss per token.")
-    clip_low: float = Field(0.2, ge=0, description="The ratio is clipped at 1 − this. GSPO wants about 3e-4.")
-    clip_high: float | None = Field(None, ge=0, description="And at 1 + this; by default `clip_low`, or 4 for CISPO.")
+    function: Plugin | None = Field(default=None, description="Your own `function(tokens)`, giving a loss per token.")
+    clip_low: float = Field(default=0.2, ge=0, description="The ratio is clipped at 1 − this. GSPO wants about 3e-4.")
+    clip_high: float | None = Field(
+        default=None, ge=0, description="And at 1 + this; by default `clip_low`, or 4 for CISPO."
+    )
     reduce: Reduction | None = Field(
-        None,
+        default=None,
         description="Divide by each `response`'s length, by all `token`s, by the `fixed` length limit, or not at all "
         "(`sum`). By default `token` for CISPO, `sum` for `reinforce`, and otherwise `response`.",
     )
-    entropy_bonus: float = Field(0.0, description="The loss falls by this times the entropy.")
-    mask_mastered: MasteredMask | None = Field(None, description="Dynamic masking of well-mastered positive tokens.")
+    entropy_bonus: float = Field(default=0.0, description="The loss falls by this times the entropy.")
+    mask_mastered: MasteredMask | None = Field(
+        default=None, description="Dynamic masking of well-mastered positive tokens."
+    )
     mismatch_cap: float | None = Field(
-        2.0, ge=1, description="Cap on the weight that corrects for the engine's log-probabilities; null for no weight."
+        default=2.0,
+        ge=1,
+        description="Cap on the weight that corrects for the engine's log-probabilities; null for no weight.",
     )
 
     @property
@@ -52,36 +60,44 @@ class LossSettings(Settings):
 
 
 class ReferenceSettings(Settings):
-    kl: float = Field(0.0, ge=0, description="Weight of the KL from the reference. At 0 no reference is kept.")
-    placement: Literal["loss", "reward"] = Field("loss", description="In the reward, the estimator is always k1.")
-    estimator: KlEstimator = Field("k3", description="In the loss. `weighted_k3` multiplies k3 by the ratio.")
-    ema: float | None = Field(None, gt=0, lt=1, description="Follow the policy at this decay after each update.")
-    reset_every: int | None = Field(None, ge=1, description="Steps between resets of the reference to the policy.")
-    reset_on_stall: int | None = Field(None, ge=1, description="Reset after so many validations with no new best.")
-    reset_optimizer: bool = Field(True, description="A reset also clears Adam's moments.")
+    kl: float = Field(default=0.0, ge=0, description="Weight of the KL from the reference. At 0 no reference is kept.")
+    placement: Literal["loss", "reward"] = Field(
+        default="loss", description="In the reward, the estimator is always k1."
+    )
+    estimator: KlEstimator = Field(default="k3", description="In the loss. `weighted_k3` multiplies k3 by the ratio.")
+    ema: float | None = Field(
+        default=None, gt=0, lt=1, description="Follow the policy at this decay after each update."
+    )
+    reset_every: int | None = Field(
+        default=None, ge=1, description="Steps between resets of the reference to the policy."
+    )
+    reset_on_stall: int | None = Field(
+        default=None, ge=1, description="Reset after so many validations with no new best."
+    )
+    reset_optimizer: bool = Field(default=True, description="A reset also clears Adam's moments.")
 
 
 class CriticBonus(Settings):
     """CDE: adds weight · min(|A| / kappa, alpha · the heads' spread) to each advantage."""
 
-    weight: float = Field(1.0, description="Multiplies the bonus.")
-    kappa: float = Field(3.0, gt=1, description="Caps the bonus at this fraction of the advantage.")
-    alpha: float = Field(0.5, gt=0, description="Scales the spread.")
+    weight: float = Field(default=1.0, description="Multiplies the bonus.")
+    kappa: float = Field(default=3.0, gt=1, description="Caps the bonus at this fraction of the advantage.")
+    alpha: float = Field(default=0.5, gt=0, description="Scales the spread.")
 
 
 class CriticOptimizer(OptimizerSettings):
-    lr: float = Field(1e-5, ge=0, description="Peak learning rate.")
+    lr: float = Field(default=1e-5, ge=0, description="Peak learning rate.")
 
 
 class CriticSettings(Settings):
-    optimizer: CriticOptimizer = Field(CriticOptimizer(), description="The critic's own AdamW.")
-    warmup: int = Field(0, ge=0, description="First steps in which only the critic trains.")
-    gamma: float = Field(1.0, ge=0, le=1, description="Discount.")
-    lam: float = Field(1.0, ge=0, le=1, description="GAE's λ.")
-    clip: float | None = Field(0.2, gt=0, description="Clip on the change of a value.")
-    heads: int = Field(1, ge=1, description="Value heads. Several each train on a bootstrap sample.")
-    share: float = Field(1.0, gt=0, le=1, description="The size of that sample, as a share of the responses.")
-    bonus: CriticBonus | None = Field(None, description="An exploration bonus from the heads' disagreement.")
+    optimizer: CriticOptimizer = Field(default=CriticOptimizer(), description="The critic's own AdamW.")
+    warmup: int = Field(default=0, ge=0, description="First steps in which only the critic trains.")
+    gamma: float = Field(default=1.0, ge=0, le=1, description="Discount.")
+    lam: float = Field(default=1.0, ge=0, le=1, description="GAE's λ.")
+    clip: float | None = Field(default=0.2, gt=0, description="Clip on the change of a value.")
+    heads: int = Field(default=1, ge=1, description="Value heads. Several each train on a bootstrap sample.")
+    share: float = Field(default=1.0, gt=0, le=1, description="The size of that sample, as a share of the responses.")
+    bonus: CriticBonus | None = Field(default=None, description="An exploration bonus from the heads' disagreement.")
 
     @model_validator(mode="after")
     def _a_spread_needs_heads(self) -> Self:
@@ -92,18 +108,18 @@ class CriticSettings(Settings):
 
 class RlSettings(TrainingSettings, RolloutSettings):
     steps: int = Field(ge=1, description="The step to stop at. A step is one rollout and its updates.")
-    updates: int = Field(1, ge=1, description="Mini-batches that a rollout is split into, each one update.")
-    epochs: int = Field(1, ge=1, description="Passes over each rollout.")
-    verifier: VerifierSettings = Field(VerifierSettings(), description="How responses are graded.")
-    reward: RewardSettings = Field(RewardSettings(), description="The outcome and the terms added to it.")
-    advantage: Literal["grpo", "dr_grpo", "rloo", "gae"] = Field("grpo", description="`gae` trains a critic.")
-    critic: CriticSettings | None = Field(None, description="For `advantage: gae`.")
-    loss: LossSettings = Field(LossSettings(), description="The policy's objective.")
-    reference: ReferenceSettings = Field(ReferenceSettings(), description="The KL term, and resets.")
-    fp32_head: bool = Field(False, description="Compute logits in float32, in the engine and the trainer.")
-    validation: ValidationSettings | None = Field(None, description="Gives the stage a `@best` checkpoint.")
-    monitors: MonitorSettings = Field(MonitorSettings(), description="When to warn, and when to stop.")
-    store_rollouts_every: int = Field(1, ge=1, description="Steps between stored rollouts.")
+    updates: int = Field(default=1, ge=1, description="Mini-batches that a rollout is split into, each one update.")
+    epochs: int = Field(default=1, ge=1, description="Passes over each rollout.")
+    verifier: VerifierSettings = Field(default=VerifierSettings(), description="How responses are graded.")
+    reward: RewardSettings = Field(default=RewardSettings(), description="The outcome and the terms added to it.")
+    advantage: Literal["grpo", "dr_grpo", "rloo", "gae"] = Field(default="grpo", description="`gae` trains a critic.")
+    critic: CriticSettings | None = Field(default=None, description="For `advantage: gae`.")
+    loss: LossSettings = Field(default=LossSettings(), description="The policy's objective.")
+    reference: ReferenceSettings = Field(default=ReferenceSettings(), description="The KL term, and resets.")
+    fp32_head: bool = Field(default=False, description="Compute logits in float32, in the engine and the trainer.")
+    validation: ValidationSettings | None = Field(default=None, description="Gives the stage a `@best` checkpoint.")
+    monitors: MonitorSettings = Field(default=MonitorSettings(), description="When to warn, and when to stop.")
+    store_rollouts_every: int = Field(default=1, ge=1, description="Steps between stored rollouts.")
 
     @property
     def is_on_policy(self) -> bool:

@@ -134,7 +134,7 @@ def test_decoding_beside_the_update_is_one_step_stale_and_equals_taking_turns(to
     beside = run_rl(tmp_path / "beside", toy, steps=4, staleness=1, loss={"clip_low": 0.01})
     assert beside.series("token_age") == [0, 1, 1, 1]
     assert [share > 0 for share in beside.series("clipped")] == [False, True, True, True]
-    monkeypatch.setattr(ContinuousEngine, "takes_turns", True)
+    monkeypatch.setattr(ContinuousEngine, "shares_gpus", True)
     assert distance(run_rl(tmp_path / "turns", toy, steps=4, staleness=1, loss={"clip_low": 0.01}).out, beside.out) == 0
 
 

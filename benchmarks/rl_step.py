@@ -1,0 +1,101 @@
+"""One GRPO step against TRL's GRPOTrainer: with rewards that vary in every group, and then with the real verifier."""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+from sides import Figures, alternate, model_folder, parser_for, peak_gb, ratio, serve_if_asked, show
+from varying_reward import OURS, of_text
+
+from longthink.core import Problem
+from longthink.data_pipeline import load_problems
+
+PROMPTS, SAMPLES, TOKENS = 4, 8, 192
+
+
+def problems_of(arguments: argparse.Namespace) -> list[Problem]:
+    return load_problems(arguments.problems).problems[:PROMPTS]
+
+
+def ours(arguments: argparse.Namespace, *, verified: bool = False, length: int | None = None) -> Figures:
+    import timed
+
+    from longthink.modeling.model_folder import count_parameters
+
+    problems, folder = problems_of(arguments), model_folder(arguments.model)
+    settings = {
+        "problems": "data",
+        "prompts": PROMPTS,
+        "samples": SAMPLES,
+        "max_tokens": TOKENS,
+        "loss": {"reduce": "token"},
+    }
+    if verified:
+        settings["reward"] = {"truncated": "grade"}  # as TRL does
+    else:
+        problems, settings["reward"] = [replace(problem, verifier=None) for problem in problems], OURS
+    if length:
+        timed.prescribe_lengths(lambda request: length)
+        settings |= {"prompts": 1, "samples": 2, "max_tokens": length}
+    step = timed.our_steps("rl", folder, problems, 1 + 2 * timed.ON_GPU, timed.resources_for(arguments), **settings)[-1]
+    figures = {"seconds": step["seconds"], "peak_gb": peak_gb(), "tokens": step["tokens"]}
+    # Two operations a weight to generate a token, and six to train on it. Prompts and attention are not counted.
+    useful = count_parameters(folder) * step["tokens"] * (2 + 6 * (1 - step["no_signal"]))
+    share = useful / step["seconds"] / timed.matmul_peak(arguments.precision)
+    return {**figures, "groups_with_signal": 1 - step["no_signal"], "share_of_matmul_peak": share}
+
+
+def trl(arguments: argparse.Namespace, *, verified: bool = False) -> Figures:
+    import timed
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+    from trl.rewards import accuracy_reward
+
+    def varying(completions: list, **_: object) -> list[float]:
+        return [of_text(None, completion[0]["content"], None) for completion in completions]
+
+    micro_batch = arguments.peer_micro_batch or (PROMPTS * SAMPLES if timed.ON_GPU else 4)
+    config = GRPOConfig(
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
+        num_generations=SAMPLES,
+        max_completion_length=TOKENS,
+        beta=0.0,
+        loss_type="dapo",
+        **timed.trl_settings(arguments, 1 + 2 * timed.ON_GPU),
+    )
+    rows = Dataset.from_list([{"prompt": p.messages(), "solution": f"${p.answer}$"} for p in problems_of(arguments)])
+    reward = accuracy_reward if verified else varying
+    step = timed.trl_steps(GRPOTrainer(str(model_folder(arguments.model)), reward, config, rows))[-1]
+    tokens = step["completions/mean_length"] * PROMPTS * SAMPLES
+    return {"seconds": step["seconds"], "peak_gb": peak_gb(), "tokens": tokens}
+
+
+SIDES = {
+    "longthink": ours,
+    "trl": trl,
+    "longthink, verifier": partial(ours, verified=True),
+    "trl, verifier": partial(trl, verified=True),
+    "longthink, 96 tokens": partial(ours, length=96),
+    "longthink, 960 tokens": partial(ours, length=960),
+}
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--peer-micro-batch", type=int, help="TRL's; by default 4 on a CPU and the whole step on a GPU")
+    arguments = parser.parse_args()
+    serve_if_asked(arguments, SIDES)
+    results = alternate(list(SIDES), arguments)
+    headline = {
+        "ratio": ratio(results, "seconds", "trl", "longthink"),
+        "memory_ratio": ratio(results, "peak_gb", "longthink", "trl"),
+        "verifier_ratio": ratio(results, "seconds", "trl, verifier", "longthink, verifier"),
+        "time_at_10x_length": ratio(results, "seconds", "longthink, 960 tokens", "longthink, 96 tokens"),
+        "memory_at_10x_length": ratio(results, "peak_gb", "longthink, 960 tokens", "longthink, 96 tokens"),
+    }
+    show(headline, results, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Times the steps of our trainers and of TRL's, leaving out start-up and checkpoints on both sides."""
+
+import argparse
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longthink.core import Artifact, Problem, Reporter, Resources
+from longthink.data_pipeline import write_problems
+from longthink.modeling.engines.base import Completion, Request
+from longthink.modeling.engines.local import ContinuousEngine
+from longthink.modeling.matmul import linear
+from longthink.stages import Context, find_stage
+
+ON_GPU = torch.cuda.is_available()
+
+
+def resources_for(arguments: argparse.Namespace) -> Resources:
+    sizes = {"micro_batch_tokens": 16384, "kv_cache_gb": 20, "max_sequences": 1024} if ON_GPU else {}
+    return Resources.model_validate({"precision": arguments.precision, "engine": {"kind": "local"}, **sizes})
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class _Enough(Exception):
+    pass
+
+
+def our_steps(
+    kind: str, model: Path, problems: Sequence[Problem], steps: int, resources: Resources, **settings: Any
+) -> list[dict[str, float]]:
+    """Each step's metrics, `seconds` among them."""
+    rows: list[dict[str, float]] = []
+
+    class Collector(Reporter):
+        def metrics(self, step: int, values: Mapping[str, float]) -> None:
+            if "seconds" in values:
+                rows.append(dict(values))
+            if len(rows) == steps:
+                raise _Enough
+
+    with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(_Enough):
+        write_problems(problems, Path(scratch))
+        inputs = {"base": Artifact(kind="model", path=model), "data": Artifact(kind="problems", path=Path(scratch))}
+        stage, context = find_stage(kind), Context.under(Path(scratch), inputs, resources)
+        context.report = Collector()
+        given = {"steps": steps, "checkpoints": {"resume_seconds": 1e9}, **settings}
+        stage.run(stage.config.model_validate(given), inputs, context)
+    return rows
+
+
+def trl_settings(arguments: argparse.Namespace, steps: int) -> dict[str, Any]:
+    """Its defaults recompute activations and use bf16, and both are slower on most CPUs."""
+    return {
+        "output_dir": tempfile.gettempdir(),
+        "max_steps": steps,
+        "use_cpu": not ON_GPU,
+        "bf16": arguments.precision == "bf16",
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "model_init_kwargs": {"dtype": "float32"},
+        "lr_scheduler_type": "constant",
+        "save_strategy": "no",
+        "logging_steps": 1,
+        "report_to": "none",
+    }
+
+
+def trl_steps(trainer: Any) -> list[dict[str, float]]:
+    from transformers import TrainerCallback
+
+    marks: list[float] = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            marks.append(now())
+
+        on_step_end = on_step_begin
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    spans = zip(marks[::2], marks[1::2], trainer.state.log_history, strict=False)
+    return [{**logged, "seconds": end - start} for start, end, logged in spans]
+
+
+def prescribe_lengths(length_of: Callable[[Request], int]) -> None:
+    """Responses end at a length of our choosing, in place of the model's. The decoding itself is real."""
+    submit, poll = ContinuousEngine.submit, ContinuousEngine.poll
+
+    def shortened(request: Request) -> Request:
+        tokens = min(request.sampling.max_tokens, length_of(request) - len(request.response_ids))
+        return replace(request, stop_ids=(), sampling=request.sampling.model_copy(update={"max_tokens": tokens}))
+
+    def marked(done: Completion) -> Completion:
+        if len(done.request.response_ids) + len(done.token_ids) == length_of(done.request):
+            done.finish = "stop"
+        return done
+
+    ContinuousEngine.submit = lambda self, requests: submit(self, [shortened(request) for request in requests])
+    ContinuousEngine.poll = lambda self: [marked(done) for done in poll(self)]
+
+
+def matmul_peak(precision: str) -> float:
+    """Operations a second in a large product, by the faster of torch's default kernel and oneDNN."""
+    size, dtype = 8192 if ON_GPU else 2048, torch.bfloat16 if precision == "bf16" else torch.float32
+    matrix, times = torch.randn(size, size, dtype=dtype, device="cuda" if ON_GPU else "cpu"), []
+    for multiply in (torch.nn.functional.linear, linear) * 4:
+        start = now()
+        multiply(matrix, matrix)
+        times.append(now() - start)
+    return 2 * size**3 / min(times)
