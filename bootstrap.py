@@ -28,10 +28,12 @@ def say(message: str) -> None:
     print(f"bootstrap: {message}", file=sys.stderr)
 
 
-def succeeds(*command: str, quiet: bool = False, **variables: str) -> bool:
+def succeeds(*command: str, quiet: bool = False, variables: "dict[str, str] | None" = None) -> bool:
     # Nothing goes to stdout, which belongs to the command and may be read as JSON.
     output = subprocess.DEVNULL if quiet else sys.stderr
-    return subprocess.run(command, stdout=output, stderr=output, env={**variables, **os.environ}).returncode == 0
+    return (
+        subprocess.run(command, stdout=output, stderr=output, env={**(variables or {}), **os.environ}).returncode == 0
+    )
 
 
 def install_cpu_torch() -> None:
@@ -55,7 +57,7 @@ def install(target: str) -> bool:
     uv = [str(BIN / "uv"), "pip", "install", "--quiet", "--compile-bytecode", "--python", PIP[0], "--editable", target]
     return (
         succeeds(*PIP, "install", "uv", quiet=True)
-        and succeeds(*uv, **{name: value for name, value in settings.items() if value})
+        and succeeds(*uv, variables={name: value for name, value in settings.items() if value})
     ) or succeeds(*PIP, "install", "--quiet", "--editable", target)
 
 

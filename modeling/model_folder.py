@@ -35,7 +35,7 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     logging.disable_progress_bar()
     fix = "Use a causal language model that `transformers` opens, saved as safetensors."
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             use_safetensors=True,
@@ -45,6 +45,7 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"The model does not load: {str(error).splitlines()[0]}", place=str(folder), fix=fix) from None
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):  # `transformers` would fill them with noise and carry on
         raise InputError(
             f"The weights lack {len(missing)} tensors, such as `{missing[0]}`.", place=str(folder), fix=fix

@@ -127,6 +127,6 @@ class ValueNetwork(_Network):
             self.heads.weight.copy_(0.1 * noise / width**0.5)
             self.heads.bias.zero_()
 
-    def forward(self, examples: Sequence[Example]) -> tuple[Tensor]:
+    def forward(self, examples: Sequence[Example]) -> tuple[Tensor, ...]:
         """[response tokens, heads], each read before its token."""
         return self.per_token(examples, lambda states, _: (self.heads(states.float()),))

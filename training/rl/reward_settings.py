@@ -32,8 +32,8 @@ class JudgeReward(Term):
 
     model: TextModelRef = Field(description="The judge.")
     rubric: str = Field(
-        default="The response explores: it tries ideas, checks its steps and corrects itself, without repeating itself. "
-        "Ignore whether the final answer is right.",
+        default="The response explores: it tries ideas, checks its steps and corrects itself, "
+        "without repeating itself. Ignore whether the final answer is right.",
         description="What the judge scores.",
     )
     max_tokens: int = Field(default=256, ge=1, description="Longest reply of the judge.")
