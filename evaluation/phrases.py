@@ -75,21 +75,19 @@ def _protocol_lines(protocol: dict[str, Any]) -> dict[str, str]:
         draw.append(f"seed {protocol['seed']}")
     judges = [", ".join(verifier["used"]), *(f"{name} {_quoted(value)}" for name, value in _unusual(verifier))]
     return {
-        "Prompt": _prompt(protocol["prompt"]),
+        "Prompt": _prompt(protocol["prompt"], protocol.get("prompt_text")),
         "Sampling": ", ".join(draw),
         "Length limit": counted(sampling["max_tokens"], "token"),
         "Verifier": "; ".join(judges),
     }
 
 
-def _prompt(settings: dict[str, Any]) -> str:
+def _prompt(settings: dict[str, Any], text: str | None) -> str:
     usual = PromptFormat().model_dump(mode="json")
-    plain = settings["template"] == "plain"
-    template = (
-        _quoted(settings["plain"]) if plain else f"the model's chat template, or else {_quoted(settings['plain'])}"
-    )
-    others = (name for name in settings if name not in ("template", "plain") and settings[name] != usual.get(name))
-    return "; ".join([template, *(f"{name} {_quoted(settings[name])}" for name in others)])
+    in_the_text = ("template", "plain", "system", "instruction") if text else ()
+    others = (name for name in settings if name not in in_the_text and settings[name] != usual.get(name))
+    shown = _quoted(text, longest=400) if text else "the model's own chat template"
+    return "; ".join([shown, *(f"{name} {_quoted(settings[name])}" for name in others)])
 
 
 def _unusual(verifier: dict[str, Any]) -> list[tuple[str, Any]]:

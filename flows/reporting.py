@@ -80,9 +80,12 @@ class _Steps:
             self._add(name, record, record.config if entry.config.get("pin") else entry.config)
         return name
 
-    def add_record(self, record: Record, written: str = "") -> str:
-        """Several stages can share an artifact, so the name that its user wrote decides among them."""
-        same = [name for name, (_, own) in self.of_run.items() if own.digest == record.digest]
+    def add_record(self, record: Record, written: str = "", part: str = "") -> str:
+        """A cached stage may name an earlier making of the same content, which this run's stage then stands for.
+
+        Several stages can share that content, so the name that its user wrote decides among them.
+        """
+        same = [name for name, (_, own) in self.of_run.items() if own.part_digest(part) == record.part_digest(part)]
         named = [name for name in same if written == name or written.startswith((f"{name}.", f"{name}@"))]
         own = [name for name in same if self.of_run[name][1].id == record.id]
         if named or own:
@@ -118,7 +121,7 @@ class _Steps:
 
     def _add_input(self, written: str, given: Input) -> str:
         if given.record and (record := self.store.record(given.record)):
-            return self.add_record(record, written)
+            return self.add_record(record, written, given.part)
         name = self._name(written, given.digest)
         self.found.setdefault(name, Step(name, given.kind, given.digest, source=given.source or ""))
         return name

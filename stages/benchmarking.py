@@ -28,12 +28,14 @@ if TYPE_CHECKING:
 class BenchmarkConfig(Sampling, StageConfig):
     models: list[TextModelRef] = Field(min_length=1, description="Models, checkpoints (`rl@every:50`) or servers.")
     benchmarks: list[ProblemsRef] = Field(min_length=1, description="The stages, or splits, that hold the problems.")
-    samples: int = Field(1, ge=1, description="Responses to each problem. Raising it generates only the rest.")
-    limit: int | None = Field(None, ge=1, description="Use a fixed random draw of this many problems per benchmark.")
-    cluster_by: str | None = Field(
-        None, description="A metadata column. Problems that share its value count as one draw in the intervals."
+    samples: int = Field(default=1, ge=1, description="Responses to each problem. Raising it generates only the rest.")
+    limit: int | None = Field(
+        default=None, ge=1, description="Use a fixed random draw of this many problems per benchmark."
     )
-    verifier: VerifierSettings = Field(VerifierSettings(), description="How responses are judged.")
+    cluster_by: str | None = Field(
+        default=None, description="A metadata column. Problems that share its value count as one draw in the intervals."
+    )
+    verifier: VerifierSettings = Field(default=VerifierSettings(), description="How responses are judged.")
 
     @field_validator("models", "benchmarks")
     @classmethod
@@ -49,7 +51,7 @@ class Bench(ExitStack):
     def __init__(self, config: BenchmarkConfig, inputs: Inputs, context: Context) -> None:
         super().__init__()
         self.config, self.inputs, self.context = config, inputs, context
-        self.problems = {name: self._read(name) for name in config.benchmarks}
+        self.problems: dict[str, list[Problem]] = {name: self._read(name) for name in config.benchmarks}
         self._graders: dict[tuple[str, str], Grader] = {}
         self._prompter: tuple[str, Prompter] | None = None
         if config.temperature == 0 and config.samples > 1:
@@ -121,6 +123,7 @@ class Bench(ExitStack):
             "benchmark_digest": self.inputs[benchmark].digest,
             "protocol": {
                 "prompt": self.inputs[model].prompt_format().model_dump(mode="json"),
+                "prompt_text": self._prompt_text(model),
                 "sampling": config.sampling().model_dump(mode="json"),
                 "samples": config.samples,
                 "seed": config.seed,
@@ -147,6 +150,15 @@ class Bench(ExitStack):
         if isinstance(value, Mapping):
             return {name: self.portable(item) for name, item in value.items()}
         return [self.portable(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _prompt_text(self, model: str) -> str | None:
+        """What the model really sees, as a chat template adds text of its own. A server does not tell."""
+        prompter = self.prompter(model)
+        try:
+            prompt = prompter and prompter.prompt(prompter.format.messages(Problem("", "{question}")), 0)
+        except InputError:  # the prompt limit is shorter than this placeholder
+            return None
+        return prompter.tokenizer.decode(list(prompt.ids)) if prompter and prompt else None
 
     def _prompt_tokens(self, model: str, problem: Problem) -> int | None:
         prompter = self.prompter(model)

@@ -20,13 +20,15 @@ class EvaluateConfig(BenchmarkConfig):
     """Measure models on benchmarks, all under one protocol."""
 
     k: list[PositiveInt] | None = Field(
-        None, min_length=1, description="The k of pass@k and cons@k; by default the powers of two, and `samples`."
+        default=None,
+        min_length=1,
+        description="The k of pass@k and cons@k; by default the powers of two, and `samples`.",
     )
     token_budgets: list[PositiveInt] | None = Field(
-        None, min_length=1, description="Tokens per problem for self-consistency; by default the powers of two."
+        default=None, min_length=1, description="Tokens per problem for self-consistency; by default the powers of two."
     )
     embedder: ModelRef | None = Field(
-        None, description="A sentence-embedding model for diversity; without one, word pairs are compared."
+        default=None, description="A sentence-embedding model for diversity; without one, word pairs are compared."
     )
 
     @model_validator(mode="after")

@@ -28,23 +28,28 @@ class InferenceScalingConfig(BenchmarkConfig):
     """Cut the reasoning at each budget, have a model conclude from it, and run the controls."""
 
     budgets: list[NonNegativeInt] | None = Field(
-        None, min_length=1, description="Reasoning tokens kept; by default 0 and five doublings up to the longest."
+        default=None,
+        min_length=1,
+        description="Reasoning tokens kept; by default 0 and five doublings up to the longest.",
     )
     fractions: list[Annotated[float, Field(ge=0, le=1)]] | None = Field(
-        None, min_length=1, description="In place of `budgets`: shares of each response's reasoning, as in T1."
+        default=None, min_length=1, description="In place of `budgets`: shares of each response's reasoning, as in T1."
     )
-    concluder: TextModelRef | None = Field(None, description="Writes the answers; by default each model its own.")
+    concluder: TextModelRef | None = Field(
+        default=None, description="Writes the answers; by default each model its own."
+    )
     method: Literal["continue", "summarise"] = Field(
-        "continue", description="The cut reasoning starts the concluder's reply, or is shown to it in the question."
+        default="continue",
+        description="The cut reasoning starts the concluder's reply, or is shown to it in the question.",
     )
     cue: str | None = Field(
-        None, description="Follows the cut reasoning; by default the start of the prompt format's conclusion."
+        default=None, description="Follows the cut reasoning; by default the start of the prompt format's conclusion."
     )
-    conclusion_tokens: int = Field(32, ge=1, description="Longest conclusion. Raise it for code.")
+    conclusion_tokens: int = Field(default=32, ge=1, description="Longest conclusion. Raise it for code.")
     controls: list[scaling.Control] = Field(
-        ["masked", "filler"], description="The reasoning with its answer hidden; filler of equal length."
+        default=["masked", "filler"], description="The reasoning with its answer hidden; filler of equal length."
     )
-    filler: str = Field(" .", pattern=r"\S", description="Repeated to make the filler.")
+    filler: str = Field(default=" .", pattern=r"\S", description="Repeated to make the filler.")
 
     @model_validator(mode="after")
     def _one_kind_of_budget(self) -> Self:
@@ -110,6 +115,11 @@ def _curve(
         curve.append({unit: size, **scaling.scaling_point(cuts, arms)})
     if unjudged := sum(point["unjudged"] for point in curve):
         bench.context.report.warn(f"{unjudged:,} conclusions for `{model}` on `{benchmark}` could not be judged.")
+    if "masked" in config.controls and not any(point["answer_visible"] for point in curve):
+        bench.context.report.warn(
+            f"No answer stands on its own in the cut reasoning of `{model}` on `{benchmark}`, "
+            "so masking hid nothing and that control shows nothing."
+        )
     return curve, conclusions
 
 

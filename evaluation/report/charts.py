@@ -9,7 +9,7 @@ from ..phrases import number, percent, percent_range
 
 # About as wide as a phone, so that labels keep their size on every screen.
 WIDTH, HEIGHT = 340, 210
-LEFT, RIGHT, TOP, BOTTOM = 44, 326, 12, 172
+LEFT, RIGHT, TOP, BOTTOM = 46, 326, 12, 172
 MOST_DOTS = 24
 
 
@@ -125,4 +125,7 @@ def _short(tick: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if abs(tick) >= 10 * size or (suffix == "M" and abs(tick) >= size):
             return f"{tick / size:.3g}{suffix}"
-    return f"{tick:.0e}".replace("e-0", "e-") if 0 < abs(tick) < 1e-3 and float(f"{tick:.0e}") == tick else f"{tick:g}"
+    if 0 < abs(tick) < 1e-3:
+        digits, power = f"{tick:.2e}".split("e")
+        return f"{float(digits):g}e{int(power)}"
+    return f"{tick:g}"

@@ -8,6 +8,7 @@ from .charts import Chart, Line, Point, curve
 from .scores import Board, Score, trained_from
 from .steps import Step
 
+FEWEST_IN_A_BAND = 10
 _CONTROLS = {"masked": "answer masked", "filler": "filler of equal length"}
 
 
@@ -40,7 +41,11 @@ def over_samples(board: Board) -> list[Chart]:
         return curve([row for row in measures["self_consistency"] if row["exhausted"] < 0.5], lambda row: row["budget"])
 
     def by_length(kind: str) -> Callable[[dict[str, Any]], list[Point]]:
-        return lambda measures: curve(measures["by_length"][kind], lambda row: row["tokens"][1])
+        def points(measures: dict[str, Any]) -> list[Point]:
+            filled = [row for row in measures["by_length"][kind] if row["samples"] >= FEWEST_IN_A_BAND]
+            return curve(filled, lambda row: row["tokens"][1])
+
+        return points
 
     charts = [
         chart("pass@k", "k", "At least one of k samples is right.", lambda found: curve(found["pass_at_k"], _k)),
@@ -49,10 +54,10 @@ def over_samples(board: Board) -> list[Chart]:
     if board.results[0].measures["samples"] > 1:
         note = "A vote among the samples that fit."
         charts.append(chart("Self-consistency at equal cost", "tokens a problem", note, affordable))
-    note = "Hard problems also draw long responses."
+    note = f"Lengths with {FEWEST_IN_A_BAND} samples or more."
     charts.append(chart("Accuracy by response length", "tokens, at most", note, by_length("response")))
     if any(_yarn_factor(result) for result in board.results):
-        note = "Prompt and response together, with and without YaRN."
+        note = "Prompt and response together."
         charts.append(chart("Accuracy by context length", "tokens, at most", note, by_length("context")))
     return [chart for chart in charts if len({point.x for line in chart.lines for point in line.points}) > 1]
 

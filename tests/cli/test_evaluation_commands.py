@@ -15,13 +15,13 @@ ROWS = [{"question": f"{n}+120", "answer": str(n + 120)} for n in range(1, 13)]
 SETTINGS = {"max_tokens": 6, "temperature": 0}
 
 
-def recipe(trained="taught"):
+def recipe(trained="taught", every=40):
     """A model that learns twelve sums by heart."""
     sft = {"kind": "sft", "traces": "sums", "steps": 80, "batch_size": 12, "optimizer": {"lr": 0.005}}
     stages = {
         "base": {"kind": "new_model", "width": 48, "window": 64},
         "sums": {"kind": "load", "source": "sums.jsonl"},
-        trained: {**sft, "checkpoints": {"every": 40}},
+        trained: {**sft, "checkpoints": {"every": every}},
         "measured": {"kind": "evaluate", "models": ["base", trained], "benchmarks": ["sums"], **SETTINGS},
     }
     return {"name": "sums", "resources": {"threads": 1}, "stages": stages}
@@ -128,7 +128,8 @@ def test_compare_warns_when_the_protocols_differ(curve, command):
 def test_the_report_has_todays_names_and_a_copy_in_mlflow(trained, folder, command):
     from mlflow import MlflowClient
 
-    renamed = run_recipe(recipe("renamed"))
+    renamed = run_recipe(recipe("renamed", every=20))  # another artifact with the same final weights
+    assert (renamed.stages["renamed"].status, renamed.stages["measured"].status) == ("ran", "cached")
     found, _ = command("report models:/sums@newest --json")
     page = Path(found["path"]).read_text(encoding="utf-8")
     assert Path(found["path"]) == folder.resolve() / "sums-report.html" and found["run_id"] == renamed.run_id

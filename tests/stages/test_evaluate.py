@@ -151,3 +151,11 @@ def test_a_benchmark_with_no_prompt_that_fits_is_an_error_and_not_a_zero(tmp_pat
     context = real_context(tmp_path, tiny, prompt=PromptFormat(max_prompt_tokens=2, overlong_prompt="drop"))
     with pytest.raises(StageError, match="No prompt fits"):
         evaluate(context, ["tiny"])
+
+
+def test_the_protocol_holds_the_prompt_as_the_template_wrote_it(tmp_path):
+    chatty = save_tiny_model(tmp_path / "chatty")
+    (chatty / "chat_template.jinja").write_text("Be kind. {{ messages[0].content }}>")
+    context = real_context(tmp_path, chatty, prompt=PromptFormat(instruction=" Box it."))
+    evaluate(context, ["tiny"])
+    assert read_results(context.out)[0].protocol["prompt_text"] == "Be kind. {question} Box it.>"

@@ -78,3 +78,12 @@ def test_an_answer_in_the_handed_reasoning_earns_the_concluder_nothing(tmp_path)
     [point] = curve(context, fractions=[1], cue="Well:", controls=[])
     assert (point["accuracy"], point["answer_visible"]) == (0, 1)
     assert context.scripted["concluder"].asked[0].prefix == "So \\boxed{22}\n\nWell:"
+
+
+def test_a_mask_that_hides_nothing_is_not_passed_off_as_a_control(tmp_path, tokenizer):
+    warned = []
+    for budget in (5, 16):
+        context = scripted_context(tmp_path / str(budget), PROBLEMS, tokenizer, model=thinker, concluder=adder)
+        curve(context, budgets=[budget])
+        warned.append(any("masking hid nothing" in event.get("message", "") for event in context.report.events))
+    assert warned == [True, False]
