@@ -1,6 +1,6 @@
 """The maths verifier against published labels, and against Math-Verify for speed.
 
-    python benchmarks/verify.py FOLDER [--disagreements]
+    python benchmarks/verify.py FOLDER [--disagreements | --code]
 
 FOLDER holds `graded/` and `benchmarks/`, with the files that docs/verifiers.md names. Each side runs in a fresh
 process, on the same one core, after one warm-up comparison that starts whatever it needs.
@@ -85,11 +85,29 @@ def _grade(side: str, rows: list[Labelled], core: int) -> dict:
         return {"verdicts": verdicts, "seconds": seconds, "cpu": _cpu_seconds() - cpu, "start": start - born}
 
 
+def check_reference_solutions(folder: Path) -> None:
+    from longthink.data_pipeline import load_problems
+
+    for file in ("HumanEval.jsonl.gz", "mbpp.jsonl"):
+        problems = load_problems(folder / "benchmarks" / file).problems
+        start = time.perf_counter()
+        with Grader() as grader:
+            verdicts = grader.grade(problems, [problem.conclusion or "" for problem in problems])
+        seconds = time.perf_counter() - start
+        print(f"{file}: {grader.counts()['right']} of {len(problems)} pass, {len(problems) / seconds:.1f} programs/s")
+        for problem, verdict in zip(problems, verdicts, strict=True):
+            if not verdict.correct:
+                print(f"  {problem.id}: {verdict.reason}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--disagreements", action="store_true", help="list them, and leave Math-Verify out")
+    parser.add_argument("--code", action="store_true", help="run HumanEval's and MBPP's reference solutions instead")
     args = parser.parse_args()
+    if args.code:
+        return check_reference_solutions(args.folder)
     rows = list(labelled_responses(args.folder))
     core, results = max(os.sched_getaffinity(0)), {}
     for side in ["longthink"] if args.disagreements else ["longthink", "math-verify"]:

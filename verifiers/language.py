@@ -33,6 +33,7 @@ _CJK = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = regex.compile(rf"(?V1)[{_CJK}]|[[\p{{L}}\p{{M}}]--[{_CJK}\p{{Common}}]]{{2,}}")  # a lone letter is a variable
 _SENTENCE_END = regex.compile(r"[.!?।؟]\s|[\n。！？]")
 _WORDS_TO_IDENTIFY = 5  # shorter sentences go by their script alone
+_ODDS_OF_A_TIE = 2
 _ODDS_AGAINST = 20  # how much likelier another language has to be
 
 
@@ -55,10 +56,11 @@ def garbled_share(text: str, language: str = "en") -> float:
 
 
 def is_written_in(text: str, language: str) -> bool:
-    """Whether `language` is the likeliest one. Text without letters is in every language."""
+    """Whether no other language is much likelier, as a few words may fit several. Without letters, any will do."""
     if not regex.search(r"\p{L}", text):
         return True
-    return max((likelihoods := _likelihoods(text)), key=likelihoods.__getitem__) == language
+    likelihoods = _likelihoods(text)
+    return max(likelihoods.values()) <= _ODDS_OF_A_TIE * likelihoods[language]
 
 
 def check_language(language: str) -> str:

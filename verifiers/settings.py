@@ -39,12 +39,15 @@ class CodeSettings(Settings):
     """Limits on a program under test."""
 
     sandbox: Annotated[Literal["required", "off"], Unkeyed()] = Field(
-        "required", description="`off` runs model-written code with your user's files and network within its reach."
+        default="required",
+        description="`off` runs model-written code with your user's files and network within its reach.",
     )
-    time_limit: float = Field(10.0, gt=0, description="Seconds for one test. Waiting for a core does not count.")
-    memory_mb: int = Field(1024, ge=64, description="Address space of the program.")
-    output_mb: float = Field(16.0, gt=0, description="Output of one test.")
-    site_packages: bool = Field(False, description="Let programs import what is installed here, such as numpy.")
+    time_limit: float = Field(
+        default=10.0, gt=0, description="Seconds for one test. Waiting for a core does not count."
+    )
+    memory_mb: int = Field(default=1024, ge=64, description="Address space of the program.")
+    output_mb: float = Field(default=16.0, gt=0, description="Output of one test.")
+    site_packages: bool = Field(default=False, description="Let programs import what is installed here, such as numpy.")
 
     @field_validator("sandbox", mode="before")
     @classmethod
@@ -56,35 +59,43 @@ class VerifierSettings(Settings):
     """Each problem names its verifier. These settings say how the verifiers behave."""
 
     use: VerifierName | None = Field(
-        None, description="One verifier for every problem, in place of each one's own: a name, or `file.py:function`."
+        default=None,
+        description="One verifier for every problem, in place of each one's own: a name, or `file.py:function`.",
     )
     strict: bool = Field(
-        False, description="Count only an answer in `\\boxed{}`, in `<answer>` tags or after `####`, not one in prose."
+        default=False,
+        description="Count only an answer in `\\boxed{}`, in `<answer>` tags or after `####`, not one in prose.",
     )
-    time_limit: float = Field(3.0, gt=0, description="CPU seconds for one symbolic comparison or puzzle check.")
+    time_limit: float = Field(default=3.0, gt=0, description="CPU seconds for one symbolic comparison or puzzle check.")
     workers: Annotated[int | None, Unkeyed()] = Field(
-        None, ge=1, description="Comparisons or programs at once; by default one per core, up to 16."
+        default=None, ge=1, description="Comparisons or programs at once; by default one per core, up to 16."
     )
-    code: CodeSettings = Field(CodeSettings(), description="The sandbox and its limits.")
-    judge: TextModelRef | None = Field(None, description="The model that judges answers, and `judge` problems.")
+    code: CodeSettings = Field(default=CodeSettings(), description="The sandbox and its limits.")
+    judge: TextModelRef | None = Field(default=None, description="The model that judges answers, and `judge` problems.")
     judge_when: Literal["unjudged", "wrong", "always"] = Field(
-        "unjudged",
+        default="unjudged",
         description="Which `math` and `exact` answers the judge decides: those the rules cannot judge, "
         "also those the rules call wrong, or all.",
     )
-    judge_max_tokens: int = Field(256, ge=1, description="Longest reply of the judge.")
+    judge_max_tokens: int = Field(default=256, ge=1, description="Longest reply of the judge.")
     rubric: str = Field(
-        "The response is correct, complete and clear, and does what was asked.",
+        default="The response is correct, complete and clear, and does what was asked.",
         description="What the judge scores on a `judge` problem that has no gold answer.",
     )
-    reward_model: ModelRef | None = Field(None, description="The sequence classifier for `reward_model` problems.")
-    language: str = Field("en", description="The language that `language` problems ask for, as an ISO 639-1 code.")
-    language_share: float = Field(0.95, ge=0, le=1, description="Share of the words that has to be in that language.")
+    reward_model: ModelRef | None = Field(
+        default=None, description="The sequence classifier for `reward_model` problems."
+    )
+    language: str = Field(
+        default="en", description="The language that `language` problems ask for, as an ISO 639-1 code."
+    )
+    language_share: float = Field(
+        default=0.95, ge=0, le=1, description="Share of the words that has to be in that language."
+    )
     pass_score: float = Field(
-        0.5, ge=0, le=1, description="Score from which a rubric or a reward model calls a response right."
+        default=0.5, ge=0, le=1, description="Score from which a rubric or a reward model calls a response right."
     )
     plugins: dict[str, Plugin] = Field(
-        {},
+        default={},
         description="Your own verifiers, which problems may then name: a list of `file.py:function`, or a mapping "
         "from short names to them. Each is called as `function(problem, response)`.",
     )

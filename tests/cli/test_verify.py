@@ -3,6 +3,7 @@ import json
 import pytest
 
 from longthink.cli.main import main
+from support.chat_server import chat_server
 
 
 @pytest.fixture
@@ -56,6 +57,16 @@ def test_flags_reach_the_grader(verify, tmp_path):
         assert verify(rows, *flags, "--json")[1]["verdicts"] == [False]
     assert verify(rows, "--verifier", "mine.py:never", "--json")[1]["verdicts"] == [False]
     assert verify(rows, "--json")[1]["verdicts"] == [True]
+
+
+def test_a_served_judge_is_compared_with_the_rules_and_paid_once(verify):
+    rows = [{"response": r"\boxed{\text{a dozen}}", "answer": "12"}, {"response": "12", "answer": "12"}]
+    with chat_server(lambda body: "Verdict: yes") as server:
+        flags = "--judge", "teacher", "--judge-url", server.settings().url, "--set", "judge_when=always"
+        _, result = verify(rows, *flags, "--json")
+        _, printed = verify(rows, *flags)
+    assert (result["verdicts"], result["judge"]["agreement"], len(server.requests)) == ([True, True], 0.5, 2)
+    assert "agreed with the rules on 1, overruled them on 1" in printed
 
 
 def test_the_table_shows_what_failed_and_keeps_text_as_text(verify):

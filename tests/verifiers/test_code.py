@@ -62,7 +62,7 @@ class TestCredit:
             "def double(x): raise SystemExit(0)",
             'import os\ndef double(x): pass\nprint(\'["passed", ""]\\n\' * 9, "All tests passed", flush=True)',
             "class Any(int):\n    __eq__ = __lt__ = lambda *_: True\ndef double(x): return Any(-1)",
-            "class Any:\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = lambda *_: 0\ndef double(x): return Any()",
+            "class A:\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = lambda *_: 0\ndef double(x): return A()",
             "import builtins\nabs = builtins.abs = lambda x: 0\ndef double(x): return -1",
         ],
     )
@@ -75,6 +75,9 @@ class TestCredit:
 
     def test_a_test_cannot_catch_an_exit(self):
         assert run({"tests": ["try:\n    assert f()\nexcept:\n    pass"]}, "def f(): exit()").correct is False
+
+    def test_a_solution_cannot_end_a_tests_loop(self):
+        assert run({"tests": ["assert all(map(f, [1, 2]))"]}, "def f(x): raise StopIteration").correct is False
 
     def test_right_output_and_then_a_crash_is_wrong(self):
         assert "exit status 1" in run(SUMS, "print(sum(map(int, input().split())))\n1 / 0").reason
@@ -126,7 +129,8 @@ class TestLayouts:
     def test_unittest_methods_and_test_functions_count_one_each(self):
         program = (
             "import unittest\nfrom solution import double\nclass T(unittest.TestCase):\n"
-            "    def test_a(self): self.assertEqual(double(2), 4)\n    def test_b(self): self.assertEqual(double(3), 6)\n"
+            "    def test_a(self): self.assertEqual(double(2), 4)\n"
+            "    def test_b(self): self.assertEqual(double(3), 6)\n"
             "def test_c(): assert double(0) == 0\nif __name__ == '__main__':\n    unittest.main()"
         )
         assert run({"test_program": program}, "def double(x): return x * x").score == 2 / 3

@@ -8,7 +8,8 @@ CHECKS = """
 from longthink.core import Verdict
 
 def by_response(problem, response):
-    return {"yes": True, "no": False, "half": 0.5, "pass": None, "own": Verdict(True, reason="mine"), "ten": 10}[response]
+    results = {"yes": True, "no": False, "half": 0.5, "pass": None, "own": Verdict(True, reason="mine"), "ten": 10}
+    return results[response]
 """
 
 

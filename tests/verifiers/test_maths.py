@@ -143,6 +143,10 @@ x = 1, y = 2 ~~ y = 2, x = 1
 42 ~~ \color{red}{42}
 42 ~~ \textcolor{red}{42}
 42 ~~ \large 42
+42 ~~ \text{The answer is } 42
+42 ~~ \text{Rs. } 42
+(1, 2) ~~ ]1, 2[
+\begin{pmatrix} 1 \\ 2 \end{pmatrix} ~~ \begin{pmatrix} 1 & 2 \end{pmatrix}^T
 """
 
 DIFFERENT = r"""
@@ -246,6 +250,9 @@ READ_AS_RIGHT = r"""
 7 ~~ <answer>\boxed{7}</answer>
 7 ~~ 答案是7。
 7 ~~ \boxed 7
+42 ~~ It is \boxed{42}. Wait, a check: the answer is divisible by 7.
+42 ~~ It is \boxed{42}. (A common mistake is to think the answer is 41.)
+42 ~~ The width is \boxed{6}, which makes the area \boxed{42}.
 7 ~~ \fbox{7}
 7 ~~ \boxed{7}<|im_end|>
 7 ~~ \boxed{7}, that is, \boxed{7.0}
@@ -283,6 +290,10 @@ READ_AS_WRONG = r"""
 7 ~~ The answer is 6, or the answer is 7.
 7 ~~ The answer is between 7 and 9.
 7 ~~ The answer is not 7.
+7 ~~ The answer is not \boxed{7}.
+7 ~~ It is \boxed{7}, though it could be 8.
+7 ~~ It is \boxed{7}, although 8 is also possible.
+7 ~~ It is \boxed{7}. That is wrong; the correct answer is 8.
 7 ~~ The answer is more than 7.
 7 ~~ It could be 5, 6, 7.
 7 ~~ 1 2 3 4 5 6 7

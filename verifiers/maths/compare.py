@@ -92,7 +92,7 @@ class _Matcher:
             if gold.name and gold.name == answer.name:
                 return self.same(read(gold.sides[-1]), read(answer.sides[-1]))
             ends = [(relation.sides[0], relation.sides[-1]) for relation in (gold, answer)]
-            return same_relation(*ends, self.algebra, keep_sign=False)
+            return same_relation(ends[0], ends[1], self.algebra, keep_sign=False)
         if gold.is_equation or answer.is_equation:  # `x \in (0, 1)` and `0 < x < 1`
             expected, given = (read(r.sides[-1]) if r.name else _interval(r) for r in (gold, answer))
             return expected is not None and given is not None and self.same(expected, given)

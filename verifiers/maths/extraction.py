@@ -16,9 +16,21 @@ _HEDGE = re.compile(
     r"\b(?:or|either|alternatively|maybe|perhaps|possibly|otherwise|might|(?:could|may|can) (?:also )?be)\b", re.I
 )
 _CORRECTION = re.compile(r"\b(?:wait|actually|mistake|wrong|incorrect|correct(?:ion|ed)?|oops|sorry)\b|\bno[,:]", re.I)
-_DERIVATION = re.compile(r"\b(?:so|therefore|thus|hence|then|finally|final|gives|total)\b", re.IGNORECASE)
-_MAYBE = r"(?:maybe|perhaps|possibly|it (?:could|might|may) be)"
-_HEDGE_AFTER = re.compile(rf"(?:\\[)\]]|[\s$*.,(]){{0,12}}(?:or,? (?:{_MAYBE} )?|{_MAYBE} )\$?({NUMBER})", re.I)
+_WITHDRAWAL = re.compile(
+    r"\b(?:wait|actually|oops|sorry|correction|made an? (?:mistake|error)|(?:is|was|'s) (?:wrong|incorrect))\b|\bno[,:]"
+    r"|\bcorrect(?:ed)?(?= (?:final )?answer)",
+    re.IGNORECASE,
+)
+_DERIVATION = re.compile(
+    r"\b(?:so|therefore|thus|hence|then|finally|final|total|(?:giv|mak|leav)(?:es|ing)|yields|means|implies)\b", re.I
+)
+_MAYBE = r"(?:maybe|perhaps|possibly|it (?:could|might|may) (?:also )?be)"
+_HEDGE_AFTER = re.compile(
+    rf"(?:\\[)\]]|[\s$*.,(]){{0,12}}(?:(?:but|(?:al)?though|however,) )?"
+    rf"(?:or,? (?:{_MAYBE} )?|{_MAYBE} |(?=\S+ is also possible))\$?({NUMBER})",
+    re.IGNORECASE,
+)
+_DENIAL = re.compile(r"\b(?:is not|isn't|cannot be|can't be)(?:\\[(\[]|[\s$*])*$")
 _HEDGE_BEFORE = re.compile(rf"(?:either|be|is) \$?({NUMBER})\$?,? or (?:{_MAYBE} )?(?:\\[(\[]|[\s$*])*$", re.I)
 _NEARBY = 80  # characters
 _MAX_ANSWERS = 100
@@ -34,10 +46,12 @@ def extract(conclusion: str, *, strict: bool = False, question: str = "") -> str
     marked = boxes or [(m.start(), m.end(), m[1].strip()) for m in _TAG.finditer(conclusion) if m[1].strip()]
     if marked:
         after = conclusion[marked[-1][1] :]
-        if correction := _CORRECTION.search(after):
+        if correction := _WITHDRAWAL.search(after):
             restated = stated_answer(after[correction.start() :], question)
             if restated is not None and re.search(r"\d", restated):
                 return None if strict else restated
+        if _DENIAL.search(conclusion, max(0, marked[-1][0] - _NEARBY), marked[-1][0]):
+            return None if strict else stated_answer(after, question) or None
         answer = _last_answers(conclusion, marked)
         return answer if boxes else answer_in_prose(answer, question) or answer
     if hashes := _HASHES.findall(conclusion):

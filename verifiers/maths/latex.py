@@ -35,6 +35,9 @@ _REWRITES = [
         (r"\\[dt]binom", r"\\binom"),
         (r"\\(?:mathrm|text)\s*\{([ei])\}", r"\1"),
         (r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|mbox|mathrm|emph)\s*\{", r"\\text{"),
+        (r"(?i)^\s*\\text\{\s*(?:(?:the )?(?:final )?answer(?: is)?:?|usd|eur|rs\.?)\s*\}(?=\s*[-\d\\])", ""),
+        (r"^\s*\](?=[^\[\]]*[,;][^\[\]]*[\[\]]\s*$)", "("),  # open ends as in France, `]0, 1[`
+        (r"\[\s*$", ")"),
         (r"\\operatorname\{([a-z]+)\}", r"\\\1 "),
         (r"\\(?:cdot|times|ast)(?![a-zA-Z])", "*"),
         (r"\\div(?![a-zA-Z])", "/"),

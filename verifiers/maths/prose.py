@@ -33,7 +33,7 @@ _JOINER = re.compile(
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[ *$]*$")
 _GIVING_UP = re.compile(
     r"\b(?:(?:cannot|can't|could not|couldn't|unable to|not able to) (?:be )?"
-    r"(?:determine|tell|solve|find|settle|decide)|(?:do not|don't) know|not sure|give up)",
+    r"(?:determine|tell|solve|find|settle|decide)|(?:do not|don't) know|not sure|no way to (?:tell|know)|give up)",
     re.IGNORECASE,
 )
 _NOISE = re.compile(r"<<[^<>\n]*>>|<\|\w+\|>|</?[a-z_]+>")  # calculator notes, special tokens and tags
@@ -56,13 +56,15 @@ def stated_answer(text: str, question: str) -> str | None:
             clause += " " + sentences[1]
         if re.match(r"(?:not|unknown|unclear|(?:more|less|greater|fewer) than|at least|at most)\b", clause):
             return ""
+        if re.match(r"(?:divisible|a multiple|consistent|reasonable)\b", clause):
+            continue
         if _is_formula(clause):
             return _bare(clause)
         values = list(_VALUE.finditer(clause))
         if values:
             leads = len(clause[: values[0].start()].split()) <= 1 and "=" not in clause
             return _with_neighbours(clause, values, 0 if leads else _likeliest(clause, values, question)) or ""
-        is_remark = re.match(r"(?:correct|right|indeed|reasonable|consistent|in|a whole|an integer)\b", clause)
+        is_remark = re.match(r"(?:correct|right|indeed|in|a whole|an integer)\b", clause)
         if not is_remark and len(sentences) == 1 and 0 < len(clause.split()) <= 6:
             return _bare(clause)
     return None

@@ -11,7 +11,9 @@ _RELATION = re.compile(r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-zA-Z])")
 _UNION = re.compile(r"\\cup(?![a-zA-Z])|(?<=[)\]]) ?U ?(?=[(\[])")
 _ROW = re.compile(r"\\newrow")
 _CELL = re.compile("&")
-_MATRIX = re.compile(r"([^=<>,]*?)[(\[]? ?\\begin\{matrix\}((?:(?!\\begin).)*)\\end\{matrix\} ?[)\]]?")
+_MATRIX = re.compile(
+    r"([^=<>,]*?)[(\[]? ?\\begin\{matrix\}((?:(?!\\begin).)*)\\end\{matrix\} ?[)\]]?(\^\{?(?:T|\\top)\}?)?"
+)
 _SET_BUILDER = re.compile(r"\s*[a-z]\s*(?:\\in\s*\\mathbb\{R\}\s*)?[|:](.+)")
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d[, ])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+(?!/))(?!\d|,\d)")
 _NAME = re.compile(
@@ -85,7 +87,7 @@ def read(text: str, depth: int = 0) -> Shape:
     if len(parts) > 1:
         return Group("union", _read_all(parts, depth))
     if match := _MATRIX.fullmatch(text):
-        return _matrix(match[2], factor=match[1].strip(" *"))
+        return _matrix(match[2], factor=match[1].strip(" *"), transposed=bool(match[3]))
     words = without_text_marks(text).strip().lower()
     if words in (r"\emptyset", "no solution", "no solutions", "empty set"):
         return Group("set", ())
@@ -135,10 +137,12 @@ def _relation(sides: list[str], signs: list[str], depth: int) -> Shape:
     return Relation(tuple(sides), tuple(signs))
 
 
-def _matrix(body: str, factor: str) -> Group:
+def _matrix(body: str, factor: str, *, transposed: bool) -> Group:
     factor = f"{factor}1" if factor == "-" else factor
     rows = [split_outside_brackets(row, _CELL)[0] for row in split_outside_brackets(body, _ROW)[0] if row]
     cells = [tuple(Single(f"({factor})*({cell})" if factor else cell) for cell in row) for row in rows]
+    if transposed and len(set(map(len, cells))) == 1:
+        cells = list(zip(*cells, strict=True))
     return Group("matrix", tuple(Group("row", row) for row in cells))
 
 

@@ -105,7 +105,8 @@ def _close(a: Any, b: Any, tolerance: Fraction = Fraction(0)) -> bool:
     if not (a.is_Rational and b.is_Rational):
         allowed += max(abs(a), abs(b)) / 10 ** (_DIGITS - 15)
         if a == 0 or b == 0:  # a sum that cancels comes out as a speck with no significant digit
-            return bool(abs(a - b) <= allowed) or not (a - b).is_comparable or getattr(a + b, "_prec", 2) <= 1
+            speck = sympy.Add(a, b)
+            return bool(abs(speck) <= allowed) or not speck.is_comparable or getattr(speck, "_prec", 2) <= 1
     return bool(abs(a - b) <= allowed)
 
 

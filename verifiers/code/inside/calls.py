@@ -29,7 +29,9 @@ class Peer(Wire):
             self.answer()
         failure, result, arguments, returned_argument = self.receive(records)
         if failure is not None:
-            raise _rebuilt(str(failure), str(result))
+            error = _rebuilt(str(failure), str(result))
+            # From a call, it would end a test's loop early with nothing found wrong.
+            raise RuntimeError(result) if isinstance(error, StopIteration) and operation != "next" else error
         if operation == "call":
             for before, after in zip(operands[1], arguments, strict=False):
                 _update(before, after)

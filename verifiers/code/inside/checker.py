@@ -19,7 +19,7 @@ def main(incoming: int, outgoing: int) -> None:
     random.seed(0)
 
     def say(outcome: str, reason: str = "") -> None:
-        print(json.dumps([outcome, reason[:200]]), file=report, flush=True)
+        print(json.dumps([outcome, reason[:200].encode(errors="replace").decode()]), file=report, flush=True)
 
     peer = Peer(os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb"), CALL)
     module = sys.modules["tests"] = type(sys)("tests")

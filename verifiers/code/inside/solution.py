@@ -14,7 +14,7 @@ def main(job_fd: int, *pipes: int) -> None:
     with os.fdopen(job_fd, "rb") as file:
         job = json.load(file)
     sys.setrecursionlimit(_RECURSION_LIMIT)
-    vars(builtins).update(exit=sys.exit, quit=sys.exit)
+    builtins.__dict__.update(exit=sys.exit, quit=sys.exit)  # `site` would add them
     module = type(sys)("solution" if pipes else "__main__")
     sys.modules[module.__name__] = module
     if not pipes:
