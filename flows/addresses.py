@@ -133,7 +133,8 @@ def _by_id(text: str, runs: list[Run], workspace: Workspace) -> _Found | None:
         raise InputError(f"Several artifacts start with `{text}`.", fix="Give more of the digest.")
     record = records[0]
     users = ((run, name) for run in runs for name, entry in run.stages.items() if entry.record == record.id)
-    return record, *next(users, (None, record.stage))
+    run, stage = next(users, (None, record.stage))
+    return record, run, stage
 
 
 def _has_id(record: Record, text: str) -> bool:

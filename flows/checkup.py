@@ -1,6 +1,7 @@
 """Whether this machine, its libraries and its servers are fit for a run."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -14,17 +15,18 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
-from ..core.errors import LongthinkError
+from ..core.errors import InputError, LongthinkError
 from ..infra import mlflow_adapter
 from ..infra.machine import Machine
 from ..infra.secrets import redact
+from ..infra.versions import VLLM_PYTHON, version_in
 from ..infra.workspace import Workspace
 from . import prefect_server
 from .addresses import Home, open_workspace
 from .prefect_client import connected, import_prefect
 
 _LOW_DISK = 5e9  # bytes
-_SHOWN = ("torch", "transformers", "prefect", "mlflow", "deepspeed", "vllm")
+_SHOWN = ("torch", "transformers", "prefect", "mlflow", "deepspeed")
 _ASK_TORCH = (
     "import json, torch; print(json.dumps([torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]))"
 )
@@ -42,6 +44,7 @@ def run_checkup(*, home: Home = None) -> list[Finding]:
     return [
         *_libraries(),
         _devices(Machine.detect(workspace.home / "locks")),
+        *([_try("vLLM", lambda: _vllm(python), "warning")] if (python := os.environ.get(VLLM_PYTHON)) else []),
         _try("sandbox", _sandbox, "warning"),
         _disk(workspace),
         _try("MLflow", lambda: _mlflow(workspace), "failed"),
@@ -86,6 +89,12 @@ def _devices(machine: Machine) -> Finding:
     return Finding(
         "devices", "ok", f"{machine.cores} cores, {machine.memory / 1e9:.0f} GB, {', '.join(gpus) or 'no GPU'}"
     )
+
+
+def _vllm(python: str) -> str:
+    if (version := version_in(python, "vllm")) is None:
+        raise InputError(f"{python} has no vLLM.", fix=f"Install it there, or correct {VLLM_PYTHON}.")
+    return f"{version}, in {python}"
 
 
 def _sandbox() -> str:

@@ -91,7 +91,7 @@ def _add_model(found: Ingredients, setting: str, model: BaseModel, hashes: FileH
     for name, declared in type(model).model_fields.items():
         value = getattr(model, name)
         if not any(_leaves_out(mark, value) for mark in declared.metadata):
-            _add(found, prefix + name, value, hashes)
+            _add(found, prefix + (declared.alias or name), value, hashes)
     if isinstance(model, Settings):
         found.values |= {f"{prefix}{FACTS}.{name}": _plain(fact) for name, fact in model.fingerprint().items()}
 

@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from importlib import metadata
 from typing import Any
 
 from ..core.artifact import CHECKPOINT_INDEX
@@ -21,6 +20,7 @@ from ..infra.processes import Child
 from ..infra.records import Record
 from ..infra.secrets import redact
 from ..infra.store import EVENTS, OUTPUT, seal
+from ..infra.versions import library_versions
 from .addresses import artifact_of
 from .graph import Node
 from .inputs import Handed
@@ -32,7 +32,6 @@ from .session import Session
 from .tracking import Tracker
 from .workers import Workers
 
-_LIBRARIES = ("longthink", "torch", "transformers", "peft", "deepspeed", "vllm", "math-verify", "reasoning-gym")
 _GRACE = 5.0  # seconds after a stop, for a stage with no training step to finish and save
 _OUT_OF_MEMORY = 137
 
@@ -95,7 +94,7 @@ class Maker:
             ingredients=redact(ingredients.bound(digests)),
             inputs=[handed.origin for handed in inputs.values()],
             sources=ingredients.sources,
-            versions=_versions(),
+            versions=library_versions(node.config.resources.engine.python),
             family=family,
             length=length,
             grew_from=shorter.id if shorter else None,
@@ -246,12 +245,3 @@ def _death(status: int, job: Job, child: Child) -> StageError:
     cause = " The system does that when memory runs out." if status == _OUT_OF_MEMORY else ""
     ending = redact(last_lines(job.log, 6) or last_lines(child.log, 6))
     return StageError(f"Its process {how}.{cause}\n{ending}".strip(), fix=f"Run again to resume. Its log is {job.log}.")
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
-    return versions

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..infra.events import Event
 from ..infra.files import hold_lock
@@ -77,7 +77,8 @@ class StageRuns:
         """The finished run of the record's making. `live` is one that has already had its description and events."""
         if record.id not in self._complete:
             with hold_lock(self._store.lock_file(f"mlflow-{record.id}")):
-                run = self.mlflow.run(live.id if live else record.mlflow_run) if live or record.mlflow_run else None
+                known = live.id if live else record.mlflow_run
+                run = self.mlflow.run(known) if known else None
                 run = run or self.mlflow.find_run(record.recipe, RECORD_TAG, record.id)
                 run = run or self.start(record, None, record.created.timestamp() - record.seconds)
                 if DIGEST_TAG not in run.tags:
@@ -139,5 +140,5 @@ def flatten(values: Mapping[str, Any], separator: str) -> Iterator[tuple[str, An
             yield str(name), value
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)

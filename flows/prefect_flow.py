@@ -21,6 +21,7 @@ from .session import Listener, Session
 
 RunStage = Callable[[str, Listener], str]  # gives `ran` or `cached`
 _RECORDING_SECONDS = 15
+_DIED = "Its driver died."
 
 
 def run_flow(session: Session, run_stage: RunStage) -> None:
@@ -48,14 +49,10 @@ def run_flow(session: Session, run_stage: RunStage) -> None:
         session.opened("prefect", str(flow_run.id))
         futures: dict[str, PrefectFuture[Any]] = {}
         for name, entry in list(stages.items()):
-            stage_task = task(
-                run_task,
-                name=prefect_name(entry.kind),
-                task_run_name="{stage}",
-                cache_policy=NO_CACHE,
-                persist_result=False,
+            as_task = task(
+                name=prefect_name(entry.kind), task_run_name="{stage}", cache_policy=NO_CACHE, persist_result=False
             )
-            futures[name] = stage_task.submit(name, [futures[parent] for parent in entry.parents])
+            futures[name] = as_task(run_task).submit(name, [futures[parent] for parent in entry.parents])
         for future in futures.values():
             future.wait()
         undone = [name for name, entry in stages.items() if not entry.record]
@@ -95,8 +92,7 @@ def _close_dead_runs(session: Session) -> None:
             except ObjectNotFound:
                 continue  # another server's, or the database was lost
             if state is None or not state.is_final():
-                crashed = {"message": "Its driver died."}
                 for task_run in _task_runs(client, flow_run_id):
                     if task_run.state and not task_run.state.is_final():
-                        client.set_task_run_state(task_run.id, Crashed(**crashed), force=True)
-                client.set_flow_run_state(flow_run_id, Crashed(**crashed), force=True)
+                        client.set_task_run_state(task_run.id, Crashed(message=_DIED), force=True)
+                client.set_flow_run_state(flow_run_id, Crashed(message=_DIED), force=True)

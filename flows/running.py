@@ -1,6 +1,7 @@
 """Runs a recipe: what is not cached, in order, and side by side where the machine has room."""
 
 import contextvars
+import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,6 +24,8 @@ from .recipe_source import Overrides, RecipeLike
 from .session import Listener, NotStarted, Session
 from .tracking import Tracker
 from .workers import Workers
+
+_NEARLY_FULL = 1_000_000  # bytes
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,8 @@ class Driver:
             record, ran = self._maker.make(self._recipe.stages[name], records, listen)
             self._finished(name, record, ran=ran)
         except Exception as error:
-            raise self._failed(name, error) from error
+            explained = self._failed(name, error)
+            raise explained from (None if explained is error else error)
         return self._results[name].status
 
     def _finished(self, name: str, record: Record, *, ran: bool) -> None:
@@ -193,9 +197,10 @@ class Driver:
         if isinstance(cause, LongthinkError):
             error = cause
         else:
-            fix = "Free some space, as with `longthink gc`." if "No space left" in str(cause) else None
-            error = StageError(f"{type(cause).__name__}: {cause}", fix=fix)
-            error.__cause__ = cause
+            error = StageError(f"{type(cause).__name__}: {cause}")
+        # A process on a full disk cannot write down why it failed.
+        if not isinstance(error, Stopped) and shutil.disk_usage(self._workspace.home).free < _NEARLY_FULL:
+            error.fix = "The disk is full. Free some space, as with `longthink gc`, and run again to resume."
         status = "stopped" if isinstance(error, Stopped) else "failed"
         error.place = f"stage `{name}`: {error.place}" if error.place else f"stage `{name}`"
         self._errors.append(error)

@@ -8,6 +8,7 @@ from .hashing import FileHashes
 from .runs import Runs
 from .store import Store
 
+_USUAL_NAME = ".longthink"
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -27,7 +28,7 @@ class Workspace:
     """Opening one writes nothing."""
 
     def __init__(self, home: str | Path | None = None) -> None:
-        self.home = Path(home or os.environ.get("LONGTHINK_HOME") or ".longthink").expanduser().resolve()
+        self.home = Path(home or os.environ.get("LONGTHINK_HOME") or _USUAL_NAME).expanduser().resolve()
         if self.home.exists() and not self.home.is_dir():
             raise InputError(f"The workspace {self.home} is not a folder.", fix="Set LONGTHINK_HOME to a folder.")
         self.hashes = FileHashes(self.home / "hashes")
@@ -42,9 +43,9 @@ class Workspace:
     def folder(self, name: str) -> Path:
         path = self.home / name
         try:
-            new = not self.home.exists()
+            is_ours = not self.home.exists() or self.home.name == _USUAL_NAME
             path.mkdir(parents=True, exist_ok=True)
-            if new:
+            if is_ours and not (self.home / ".gitignore").exists():
                 (self.home / ".gitignore").write_text("*\n")
         except OSError as error:
             raise InputError(

@@ -92,7 +92,7 @@ def test_a_lost_mlflow_database_is_written_again_from_the_store(copy, mlflow_cli
 
 
 def test_an_artifact_has_many_names(sevens):
-    recipe, first = sevens
+    first = sevens[1]
     cold = first.stages["cold"]
 
     for name in (f"{first.id}:cold", f"{first.run_id}:cold", cold.digest[:10], cold.key, cold.path):
