@@ -11,22 +11,28 @@ class EngineResources(Settings):
     """What generates the samples. All but `kind` concern vLLM alone."""
 
     kind: Literal["auto", "local", "vllm"] = Field(
-        "auto", description="`local` is in-process. `auto` takes vLLM on a GPU, if it is found and knows the model."
+        default="auto",
+        description="`local` is in-process. `auto` takes vLLM on a GPU, if it is found and knows the model.",
     )
     gpus: int = Field(
-        0,
+        default=0,
         ge=0,
         description="GPUs for the engine alone, on each machine. With 0, it takes turns on the trainer's.",
     )
-    tensor_parallel: int = Field(1, ge=1, description="GPUs that share each replica of the model.")
+    tensor_parallel: int = Field(default=1, ge=1, description="GPUs that share each replica of the model.")
     replicas: int | None = Field(
-        None, ge=1, description="Copies of the model; by default as many as fill `gpus` or the trainer's, or else 1."
+        default=None,
+        ge=1,
+        description="Copies of the model; by default as many as fill `gpus` or the trainer's, or else 1.",
     )
     gpu_memory: float | None = Field(
-        None, gt=0, le=1, description="Share of each GPU that vLLM takes: 0.85 by default, or 0.4 beside a trainer."
+        default=None,
+        gt=0,
+        le=1,
+        description="Share of each GPU that vLLM takes: 0.85 by default, or 0.4 beside a trainer.",
     )
-    python: str | None = Field(None, description="A Python that has vLLM; by default `LONGTHINK_VLLM_PYTHON`.")
-    options: dict[str, JsonValue] = Field({}, description="Further arguments of vLLM's `EngineArgs`.")
+    python: str | None = Field(default=None, description="A Python that has vLLM; by default `LONGTHINK_VLLM_PYTHON`.")
+    options: dict[str, JsonValue] = Field(default={}, description="Further arguments of vLLM's `EngineArgs`.")
 
     @model_validator(mode="after")
     def _replicas_fill_the_gpus(self) -> Self:
@@ -43,20 +49,29 @@ class EngineResources(Settings):
 
 
 class Resources(Settings):
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes a GPU where there is one.")
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="`auto` takes a GPU where there is one.")
     precision: Literal["auto", "fp32", "bf16"] = Field(
-        "auto", description="Of the arithmetic; master weights are always fp32. `auto` takes bf16 where it is fast."
+        default="auto",
+        description="Of the arithmetic; master weights are always fp32. `auto` takes bf16 where it is fast.",
     )
-    ranks: int = Field(1, ge=1, description="Training processes, one per GPU. More than one needs DeepSpeed.")
-    zero: Literal[1, 2, 3] | None = Field(None, description="DeepSpeed ZeRO stage; 3 by default on several ranks.")
-    sequence_parallel: int = Field(1, ge=1, description="Ranks that share each sequence, by DeepSpeed's Ulysses.")
-    offload: bool = Field(False, description="Keep ZeRO's optimizer state in host memory.")
-    activation_checkpointing: bool = Field(False, description="Recompute activations, to save memory.")
-    micro_batch_tokens: int = Field(1024, ge=1, description="Tokens in one forward and backward pass.")
-    max_sequences: int = Field(128, ge=1, description="Responses that the engine decodes at once.")
-    kv_cache_gb: float = Field(2.0, gt=0, description="Memory for the engine's KV cache.")
-    threads: int | None = Field(None, ge=1, description="CPU threads per process; by default the cores are shared out.")
-    engine: EngineResources = Field(EngineResources(), description="What generates the samples, and on which GPUs.")
+    ranks: int = Field(default=1, ge=1, description="Training processes, one per GPU. More than one needs DeepSpeed.")
+    zero: Literal[1, 2, 3] | None = Field(
+        default=None, description="DeepSpeed ZeRO stage; 3 by default on several ranks."
+    )
+    sequence_parallel: int = Field(
+        default=1, ge=1, description="Ranks that share each sequence, by DeepSpeed's Ulysses."
+    )
+    offload: bool = Field(default=False, description="Keep ZeRO's optimizer state in host memory.")
+    activation_checkpointing: bool = Field(default=False, description="Recompute activations, to save memory.")
+    micro_batch_tokens: int = Field(default=1024, ge=1, description="Tokens in one forward and backward pass.")
+    max_sequences: int = Field(default=128, ge=1, description="Responses that the engine decodes at once.")
+    kv_cache_gb: float = Field(default=2.0, gt=0, description="Memory for the engine's KV cache.")
+    threads: int | None = Field(
+        default=None, ge=1, description="CPU threads per process; by default the cores are shared out."
+    )
+    engine: EngineResources = Field(
+        default=EngineResources(), description="What generates the samples, and on which GPUs."
+    )
 
     def gpus(self, *, trains: bool) -> int:
         """How many GPUs a stage takes. The trainer's come first, and then the engine's own."""

@@ -9,11 +9,15 @@ from ...core.reporter import Reporter
 from ...core.resources import Resources
 from ..backends.world import World
 from ..hardware import choose_device
+from ..model_folder import count_parameters
 from . import local
 from .base import Engine
 from .vllm.engine import VllmEngine
 from .vllm.launch import INSTALL, named_python
 from .vllm.replicas import Unsupported
+
+# A smaller model is done before vLLM has started.
+_VLLM_FROM_PARAMETERS = 20_000_000
 
 
 def open_engine(
@@ -27,7 +31,7 @@ def open_engine(
     for_training: bool = False,
 ) -> Engine:
     """Every rank calls this. `max_length` bounds prompt and response together; by default the model's window does."""
-    if _tries_vllm(resources, report):
+    if _tries_vllm(folder, resources, report):
         try:
             return VllmEngine(
                 folder,
@@ -45,14 +49,14 @@ def open_engine(
     return local.open_engine(folder, resources, report, fp32_head=fp32_head)
 
 
-def _tries_vllm(resources: Resources, report: Reporter) -> bool:
+def _tries_vllm(folder: Path, resources: Resources, report: Reporter) -> bool:
     engine = resources.engine
     if engine.kind == "local":
         return False
     asked = engine.needs_vllm or engine.python is not None
     if asked and sys.platform != "linux":
         raise InputError("vLLM needs Linux.", place="resources.engine", fix="Remove these settings.")
-    if asked or choose_device(resources).type != "cuda":
+    if asked or choose_device(resources).type != "cuda" or count_parameters(folder) < _VLLM_FROM_PARAMETERS:
         return asked
     found = bool(named_python(resources) or find_spec("vllm"))
     if not found:

@@ -29,13 +29,12 @@ ENGINES = [
     case("continuous", "llama", LOCAL),
     case("generate", "granite", LOCAL),
     case("vllm-sharing", "llama", vllm_resources(), ON_CPU),
-    case("vllm-replicas", "qwen2", vllm_resources(gpus=2), ON_CPU),
+    case("vllm-replicas", "qwen3_moe", vllm_resources(gpus=2), ON_CPU),
     case("vllm-tensor-parallel", "llama", vllm_resources(tensor_parallel=2), ON_CPU, for_training=False),
-    case("vllm-experts", "qwen3_moe", vllm_resources(), ON_CPU),
     case("gpu-continuous", "llama", {"device": "cuda", "engine": {"kind": "local"}}, on_gpus(1, vllm=False)),
     case("gpu-vllm-sharing", "llama", vllm_resources("cuda"), on_gpus(1)),
     case("gpu-vllm-own", "qwen2", vllm_resources("cuda", gpus=1), on_gpus(2)),
-    case("gpu-vllm-replicas", "qwen2", vllm_resources("cuda", replicas=2), on_gpus(2), for_training=False),
+    case("gpu-vllm-replicas", "qwen3_moe", vllm_resources("cuda", replicas=2), on_gpus(2), for_training=False),
     case("gpu-vllm-tensor-parallel", "llama", vllm_resources("cuda", tensor_parallel=2), on_gpus(2), False),
 ]
 
@@ -70,7 +69,8 @@ class Bench:
 
 def awkward_model(folder, seed, architecture):
     """Stretched by YaRN, and with generation defaults that would show if an engine took them up."""
-    save_tiny_model(folder, seed, architecture, WIDTH, WINDOW // 4)
+    experts = {"moe_intermediate_size": 64} if "moe" in architecture else {}  # the CPU build reloads no padded expert
+    save_tiny_model(folder, seed, architecture, WIDTH, WINDOW // 4, **experts)
     config = AutoConfig.from_pretrained(folder)
     apply_yarn(config, 4.0, None, 32.0, 1.0)
     config.save_pretrained(folder)
@@ -114,7 +114,8 @@ def test_logprobs_are_at_the_temperature_and_before_every_filter(bench):
 @pytest.mark.parametrize("filters", [{"top_k": 5}, {"top_p": 0.4}, {"min_p": 0.3}], ids=str)
 def test_samples_follow_the_tempered_and_filtered_distribution(bench, filters):
     draws, sampling = 200, Sampling(max_tokens=1, temperature=0.6, **filters)
-    completions = generate(bench.engine, [Request((9,), sampling, seed, ()) for seed in range(draws)])
+    least_sure = int(bench.model(torch.arange(50)[:, None]).logits[:, 0].softmax(-1).amax(-1).argmin())
+    completions = generate(bench.engine, [Request((least_sure,), sampling, seed, ()) for seed in range(draws)])
 
     likelihood, order = bench.logprobs(completions[0])[0].double().exp().sort(descending=True)
     kept = (likelihood.cumsum(0) - likelihood < sampling.top_p) & (likelihood >= sampling.min_p * likelihood[0])

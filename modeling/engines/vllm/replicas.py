@@ -18,7 +18,7 @@ from ....infra.processes import Child
 from ...backends.world import World
 from .launch import INSTALL, Launch
 
-_GRACE_SECONDS = 10
+_GRACE_SECONDS = 20  # tensor-parallel workers that are killed leave their shared memory behind
 
 
 class Unsupported(InputError):

@@ -29,14 +29,14 @@ class Extension:
     def longthink_load(self: Any, file: str, index: list[dict[str, Any]]) -> None:
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-        self.reload_weights(weights_iterator=_read(file, index))
+        self.reload_weights(weights_iterator=read_staged(file, index))
         if self.device.type == "cpu":  # a tied head multiplies by a packed copy, which the reload leaves stale
             for module in self.get_model().modules():
                 if isinstance(module, ParallelLMHead):
                     module.quant_method.process_weights_after_loading(module)
 
 
-def _read(file: str, index: list[dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
+def read_staged(file: str, index: list[dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
     """Mapped and not copied, so the workers share one copy and each touches only its own shard."""
     data = torch.from_file(file, shared=False, size=os.path.getsize(file), dtype=torch.uint8)
     for entry in index:
