@@ -35,11 +35,9 @@ def connected(url: str) -> Iterator[None]:
     from prefect.logging.handlers import APILogWorker
 
     inside_flow = FlowRunContext.get() is not None
-    logger, silence = logging.getLogger("prefect"), logging.NullHandler()
-    propagated = logger.propagate
-    with settings.temporary_settings({settings.PREFECT_API_URL: url}):
-        logger.propagate = False
-        logger.addHandler(silence)
+    # With its usual five retries, a server that has gone holds up the end of a run for minutes.
+    changes = {settings.PREFECT_API_URL: url, settings.PREFECT_CLIENT_MAX_RETRIES: 2}
+    with settings.temporary_settings(changes), _off_the_terminal():
         try:
             with get_client(sync_client=True) as client:
                 fault = client.api_healthcheck()
@@ -53,8 +51,22 @@ def connected(url: str) -> Iterator[None]:
             if not inside_flow:  # they send in the background, and would hold on to a server that is about to go
                 EventsWorker.drain_all(timeout=10, at_exit=False)
                 APILogWorker.drain_all(timeout=10, at_exit=False)
-            logger.propagate = propagated
-            logger.removeHandler(silence)
+
+
+@contextlib.contextmanager
+def _off_the_terminal() -> Iterator[None]:
+    """A flow's and its tasks' logs still reach Prefect's server."""
+    loggers = [logging.getLogger(name) for name in ("prefect", "prefect._internal")]
+    before, raised = [(logger.propagate, logger.handlers) for logger in loggers], logging.raiseExceptions
+    for logger in loggers:
+        logger.propagate, logger.handlers = False, [logging.NullHandler()]
+    logging.raiseExceptions = False
+    try:
+        yield
+    finally:
+        logging.raiseExceptions = raised
+        for logger, (propagate, handlers) in zip(loggers, before, strict=True):
+            logger.propagate, logger.handlers = propagate, handlers
 
 
 def prefect_name(name: str) -> str:

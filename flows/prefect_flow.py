@@ -93,6 +93,7 @@ def _close_dead_runs(session: Session) -> None:
                 continue  # another server's, or the database was lost
             if state is None or not state.is_final():
                 for task_run in _task_runs(client, flow_run_id):
-                    if task_run.state and not task_run.state.is_final():
+                    if task_run.state and not task_run.state.is_final() and run.status != "finished":
                         client.set_task_run_state(task_run.id, Crashed(message=_DIED), force=True)
-                client.set_flow_run_state(flow_run_id, Crashed(message=_DIED), force=True)
+                ending = Completed() if run.status == "finished" else Crashed(message=_DIED)
+                client.set_flow_run_state(flow_run_id, ending, force=True)

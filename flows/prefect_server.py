@@ -8,7 +8,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from ..core.errors import InputError, StageError
-from ..infra.files import hold_lock, is_locked, last_lines, write_atomically
+from ..infra.files import hold_lock, is_locked, write_atomically
 from ..infra.processes import LOOPBACK, Child, answers, listen, python_module, wait_until_healthy
 from ..infra.workspace import Workspace
 
@@ -59,10 +59,8 @@ class PrefectServer(contextlib.AbstractContextManager["PrefectServer"]):
             while standing_server(self._workspace) and not stopped() and not answers(f"{self.url}/health"):
                 time.sleep(0.1)
 
-    def keep_up(self) -> None:
-        """For a full server, every second or so. If the process that had it has ended, take over on the same port."""
-        if self.process and self.process.status is not None:
-            raise StageError(f"Prefect's server ended.\n{last_lines(self.process.log)}", fix="Start it again.")
+    def take_over(self) -> None:
+        """If the process whose server this one shares has ended, as when `ui` is closed, serve on the same port."""
         if not (self.process or team_server() or standing_server(self._workspace)):
             with contextlib.suppress(InputError):  # the port is not free yet
                 self._start(self._workspace, True, urlsplit(self.url).port or 0)

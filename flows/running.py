@@ -3,7 +3,6 @@
 import contextvars
 import shutil
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -122,7 +121,7 @@ class Driver:
             workers.warm_up([self._planner.placement(name) for name in due])
             import_prefect(self._workspace)
             server.wait(lambda: bool(self._session.stopped_for()))
-            self._off_the_main_thread(lambda: self._run_flow(server.url))
+            self._run_flow_aside(server)
         if failures := [error for error in self._errors if not isinstance(error, Stopped)] or self._errors:
             raise failures[0]
         if len(self._results) < len(self._plan.stages):
@@ -141,13 +140,14 @@ class Driver:
                 else:
                     self._session.tell({"event": "warning", "message": f"{message} Every stage is stored."})
 
-    def _off_the_main_thread(self, work: Callable[[], None]) -> None:
-        """There Prefect would take over the signals, and end the flow before its stages had saved."""
+    def _run_flow_aside(self, server: PrefectServer) -> None:
+        """On the main thread Prefect would take over the signals, and end the flow before its stages had saved."""
         with ThreadPoolExecutor(1, "flow") as pool:
-            future = pool.submit(contextvars.copy_context().run, work)
+            future = pool.submit(contextvars.copy_context().run, self._run_flow, server.url)
             try:
                 while not wait([future], timeout=0.2).done:
                     self._session.stopped_for()
+                    server.take_over()
             except BaseException:
                 self._session.request_stop()
                 raise
@@ -194,10 +194,7 @@ class Driver:
         began = self._session.run.stages[name].status == "running"
         if isinstance(cause, NotStarted) and not began:
             return cause
-        if isinstance(cause, LongthinkError):
-            error = cause
-        else:
-            error = StageError(f"{type(cause).__name__}: {cause}")
+        error = cause if isinstance(cause, LongthinkError) else StageError(f"{type(cause).__name__}: {cause}")
         # A process on a full disk cannot write down why it failed.
         if not isinstance(error, Stopped) and shutil.disk_usage(self._workspace.home).free < _NEARLY_FULL:
             error.fix = "The disk is full. Free some space, as with `longthink gc`, and run again to resume."

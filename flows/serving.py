@@ -35,9 +35,9 @@ class Servers:
         with on_stop_signal(signals.append):
             while not signals:
                 time.sleep(0.5)
-                self._server.keep_up()
-                for name, child in self._children.items():
-                    if child.status is not None:
+                self._server.take_over()
+                for name, child in {"Prefect's server": self._server.process, **self._children}.items():
+                    if child and child.status is not None:
                         raise StageError(
                             f"{name} ended.\n{redact(last_lines(child.log))}", fix=f"Its log is {child.log}."
                         )

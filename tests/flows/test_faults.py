@@ -186,3 +186,21 @@ def test_a_team_mlflow_that_is_down_gets_the_metrics_later(home, tmp_path, monke
     made = {run.data.tags.get("longthink.digest") for run in runs} - {None}
     assert made == {stage.digest for stage in result.stages.values()}
     assert {run.info.status for run in runs} == {"FINISHED"}
+
+
+def test_a_run_outlives_its_prefect_server(home, tmp_path, monkeypatch):
+    gate = tmp_path / "gate"
+    recipe = write_recipe(tmp_path / "recipe.yaml", {"first": toy(gate=str(gate)), "second": toy(after=["first"])})
+    monkeypatch.delenv("PREFECT_API_URL")
+    with Command("run", recipe, "--json") as command:
+        wait_for(lambda: at_gate(gate))
+        server = [each for each in command.descendants() if "prefect_server_main" in " ".join(each.cmdline())]
+        server[-1].kill()
+        wait_until_gone(server)
+        gate.touch()
+        printed, errors = command.communicate()
+
+    assert command.returncode == 0
+    assert [stage["status"] for stage in json.loads(printed)["stages"].values()] == ["ran", "ran"]
+    assert "Every stage is stored" in errors
+    assert len(errors.splitlines()) < 10
