@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         print_json(lineage.to_json())
         return 0
     record = lineage.record
-    sections = {"Used by": _users(lineage.direct_users, lineage, set())}
+    sections = {"Used by": _users("", lineage, set())}
     out.print(printable(_label(lineage.name, record) if record else lineage.name), style="bold", soft_wrap=True)
     if record:
         sections = {"Made from": _makers(record, {each.id: each for each in lineage.made_from}, set()), **sections}
@@ -57,19 +57,14 @@ def _makers(record: Record, known: dict[str, Record], shown: set[str]) -> list[B
     return branches
 
 
-def _users(ids: list[str], lineage: Lineage, shown: set[str]) -> list[Branch]:
+def _users(used: str, lineage: Lineage, shown: set[str]) -> list[Branch]:
     branches: list[Branch] = []
-    for record in [each for each in lineage.used_by if each.id in ids]:
+    for record in [each for each in lineage.used_by if each.id in lineage.users[used]]:
         if record.id in shown:
             branches.append((f"{record.stage}  (as above)", []))
-            continue
-        shown.add(record.id)
-        users = [
-            each.id
-            for each in lineage.used_by
-            if each.grew_from == record.id or any(given.artifact == record.digest for given in each.inputs)
-        ]
-        branches.append((_label(record.stage, record), _users(users, lineage, shown)))
+        else:
+            shown.add(record.id)
+            branches.append((_label(record.stage, record), _users(record.id, lineage, shown)))
     return branches
 
 

@@ -1,6 +1,6 @@
 """What made an artifact and what used it, read from the manifests alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ class Lineage:
     record: Record | None  # None for a file or a model from outside, of which only the uses are known
     made_from: list[Record]  # each before those that used it
     used_by: list[Record]  # likewise
-    direct_users: list[str]  # ids, out of `used_by`
+    users: dict[str, list[str]]  # by id, those that used it directly; under "" for the artifact asked about
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -31,6 +31,7 @@ def trace_lineage(ref: str | Path, *, home: Home = None) -> Lineage:
     """`ref` is anything that `resolve` takes, or a data file, model folder or hub id that a stage has read."""
     workspace = open_workspace(home)
     records = workspace.store.records()[::-1]
+    kinds = {record.id: record.kind for record in records}
     try:
         found = find(str(ref), workspace)
     except Unknown:
@@ -44,15 +45,12 @@ def trace_lineage(ref: str | Path, *, home: Home = None) -> Lineage:
                 source == str(path) or str(ref) in (source, source.partition("@")[0]) for source in sources
             )
 
-        if not any(map(reads_it, records)):
+        if not (direct := list(filter(reads_it, records))):
             raise
-        return Lineage(str(ref), None, [], *_users(records, reads_it))
+        return Lineage(str(ref), None, [], *_users(direct, records, kinds))
 
-    def uses_it(record: Record) -> bool:
-        parts = [given.part for given in record.inputs if given.artifact == found.record.digest]
-        return found.part in parts if found.part else bool(parts) or record.grew_from == found.record.id
-
-    return Lineage(found.name, found.record, ancestors(found.record, workspace.store), *_users(records, uses_it))
+    direct = [record for record in records if _uses(record, found.record, kinds, found.part)]
+    return Lineage(found.name, found.record, ancestors(found.record, workspace.store), *_users(direct, records, kinds))
 
 
 def ancestors(record: Record, store: Store) -> list[Record]:
@@ -71,14 +69,26 @@ def parent_ids(record: Record) -> list[str]:
     return [each for each in [*(given.record for given in record.inputs), record.grew_from] if each]
 
 
-def _users(oldest_first: Iterable[Record], uses_it: Callable[[Record], bool]) -> tuple[list[Record], list[str]]:
-    users: dict[str, Record] = {}
-    digests: set[str | None] = set()
-    for record in oldest_first:
-        if uses_it(record) or record.grew_from in users or any(given.artifact in digests for given in record.inputs):
-            users[record.id] = record
-            digests.add(record.digest)
-    return list(users.values()), [record.id for record in users.values() if uses_it(record)]
+def _uses(user: Record, made: Record, kinds: Mapping[str, str], part: str = "") -> bool:
+    """A rerun with the same bytes is the same artifact, but a `clean` that dropped nothing is not its `load`."""
+    handed = [
+        given for given in user.inputs if given.artifact == made.digest and kinds.get(given.record or "") == made.kind
+    ]
+    if part:
+        return any(given.part == part for given in handed)
+    return user.id != made.id and (bool(handed) or user.grew_from == made.id)
+
+
+def _users(
+    direct: list[Record], oldest_first: list[Record], kinds: Mapping[str, str]
+) -> tuple[list[Record], dict[str, list[str]]]:
+    users, waiting = {"": [record.id for record in direct]}, list(direct)
+    while waiting:
+        if (made := waiting.pop()).id not in users:
+            found = [record for record in oldest_first if _uses(record, made, kinds)]
+            users[made.id] = [record.id for record in found]
+            waiting += found
+    return [record for record in oldest_first if record.id in users], users
 
 
 def _facts(record: Record) -> dict[str, Any]:

@@ -187,10 +187,13 @@ class Planner:
         except InputError as error:
             fix = "`longthink lineage STAGE` shows digests." if isinstance(error, Unknown) else error.fix
             raise node.error(("pin",), error.message, fix) from None
-        if found.record.kind != node.kind or found.part:
+        # Two kinds may have made the same bytes, as when `clean` drops nothing.
+        makers = [record for record in self.workspace.store.records() if record.digest == found.record.digest]
+        pinned = next((record for record in [found.record, *makers] if record.kind == node.kind), None)
+        if pinned is None or found.part:
             message = f"that is the `{found.record.kind}` output `{found.name}`, and this stage is `{node.kind}`."
             raise node.error(("pin",), message, "Pin a whole artifact of the same kind.")
-        return found.record
+        return pinned
 
     def _look_up(self, node: Node) -> None:
         try:

@@ -120,6 +120,8 @@ def test_lineage_goes_both_ways_and_into_the_model_card(sevens, capsys):
     users = {record.digest for record in trace_lineage(recipe.parent / "train.jsonl").used_by}
     assert users >= {first.stages[name].digest for name in ("raw", "clean", "cold", "rl", "report")}
     assert first.stages["test"].digest not in users
+    assert first.stages["raw"].digest == first.stages["clean"].digest  # nothing was dropped
+    assert "clean" not in [record.stage for record in trace_lineage(f"{first.id}:clean").used_by]
     card = (rl.path / "README.md").read_text()
     assert all(first.stages[name].digest[:12] in card for name in ("base", "raw", "clean", "cold", "rl"))
     assert "| reference.kl | 0.01 |" in card
