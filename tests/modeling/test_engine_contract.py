@@ -69,7 +69,7 @@ class Bench:
 
 def awkward_model(folder, seed, architecture):
     """Stretched by YaRN, and with generation defaults that would show if an engine took them up."""
-    experts = {"moe_intermediate_size": 64} if "moe" in architecture else {}  # the CPU build reloads no padded expert
+    experts = {"moe_intermediate_size": 64} if "moe" in architecture else {}  # which suits every kernel
     save_tiny_model(folder, seed, architecture, WIDTH, WINDOW // 4, **experts)
     config = AutoConfig.from_pretrained(folder)
     apply_yarn(config, 4.0, None, 32.0, 1.0)

@@ -104,7 +104,9 @@ class Replicas:
     def _explain(self, message: dict[str, Any], number: int) -> InputError | StageError:
         reason, local = message["error"], "set `resources.engine.kind` to `local`"
         if message.get("unsupported"):
-            return Unsupported(f"vLLM cannot serve this model: {reason}.", fix=f"Use another model, or {local}.")
+            return Unsupported(
+                f"vLLM cannot serve this model. {reason.rstrip('.')}.", fix=f"Use another model, or {local}."
+            )
         if "No module named 'vllm'" in reason:
             return InputError(f"{self._python} has no vLLM.", place="resources.engine", fix=INSTALL)
         self._failed = True

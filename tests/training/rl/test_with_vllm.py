@@ -41,7 +41,7 @@ def test_the_reward_rises_and_the_trainer_agrees_with_the_engine(tmp_path, resou
         "problems": problems_at(tmp_path / "problems", toy_problems(range(16))),
     }
     reward = {"custom": {"letters": {"function": f"{tmp_path / 'letters.py'}:share"}}}
-    settings = {**RL, "steps": 8, "samples": 8, "optimizer": {"lr": 5e-3}, "reward": reward, **changes}
+    settings = {**RL, "steps": 20, "samples": 8, "optimizer": {"lr": 2e-3}, "reward": reward, **changes}
 
     if resources["ranks"] == 1:
         run_stage("rl", tmp_path / "rl", inputs, resources=resources, **settings)
@@ -50,10 +50,9 @@ def test_the_reward_rises_and_the_trainer_agrees_with_the_engine(tmp_path, resou
 
     run = Run(tmp_path / "rl" / "out", {})
     letters = run.series("reward/letters")
-    print("letters", letters, "gaps", run.series("engine_gap"))
     assert fmean(letters[-2:]) > fmean(letters[:2]) + 0.2
     if "staleness" in changes:
-        assert run.series("token_age") == [0] + [1] * 7
+        assert run.series("token_age") == [0] + [1] * 19
     else:
         assert len(run.series("engine_gap")) >= 4  # a step whose rewards are all equal makes no pass
         assert max(run.series("engine_gap")) < (1e-4 if resources["device"] == "cpu" else 0.05)

@@ -7,7 +7,7 @@ Messages are JSON objects, since the two ends may be different Pythons.
          {"done": true}, after `load` and `sleep`   {"error": text, "unsupported": bool}, before it exits
 """
 
-# pyright: reportMissingImports=false
+# pyright: reportMissingImports=false, reportAttributeAccessIssue=false
 import contextlib
 import json
 import re
@@ -19,8 +19,28 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-_UNSUPPORTED = re.compile(r"[^.\n]*(?:architectures? .* not supported|not compatible with vLLM)[^.\n]*")
+_UNSUPPORTED = re.compile(r"Model architectures? .*? not supported[^.]*|The Transformers .* not compatible with vLLM")
 _STEPS_IN_FLIGHT = 4  # at most this many are scheduled ahead of their results
+
+
+class Unsupported(Exception):
+    pass
+
+
+def start_engine(arguments: dict[str, Any]) -> Any:
+    from vllm import EngineArgs, LLMEngine
+
+    config = None
+    try:
+        config = EngineArgs(**arguments).create_engine_config()
+        return LLMEngine.from_vllm_config(config, disable_log_stats=arguments["disable_log_stats"])
+    except Exception as error:
+        if config is None and (found := _UNSUPPORTED.search(str(error))):
+            raise Unsupported(found[0]) from error
+        if config is not None and config.model_config.using_transformers_backend():
+            name = config.model_config.hf_config.architectures[0]
+            raise Unsupported(f"It has no code for {name}, and its Transformers back end failed: {error}") from error
+        raise
 
 
 class Rank:
@@ -34,9 +54,7 @@ class Rank:
 
 class Host:
     def __init__(self, arguments: dict[str, Any]) -> None:
-        from vllm import EngineArgs, LLMEngine
-
-        self.engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        self.engine = start_engine(arguments)
         self.waiting: dict[str, dict[str, Any]] = {}  # for the engine to change to their temperature
         self.running: set[str] = set()
         self.temperature = 1.0
@@ -171,12 +189,10 @@ def main(listener_fd: int, count: int, arguments: dict[str, Any]) -> int:
             host.serve(ranks)
         except Exception as error:
             traceback.print_exc()
-            unsupported = _UNSUPPORTED.search(str(error))
-            reason = (
-                unsupported[0].removeprefix("  Value error, ") if unsupported else f"{type(error).__name__}: {error}"
-            )
+            unsupported = isinstance(error, Unsupported)
+            reason = str(error) if unsupported else f"{type(error).__name__}: {error}"
             for rank in ranks:
-                rank.send(error=reason.strip()[:1500], unsupported=bool(unsupported))
+                rank.send(error=reason.strip()[:1500], unsupported=unsupported)
                 rank.outbox.shutdown()
             return 1
     return 0

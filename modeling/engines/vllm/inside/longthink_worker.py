@@ -29,11 +29,15 @@ class Extension:
     def longthink_load(self: Any, file: str, index: list[dict[str, Any]]) -> None:
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+        # The CPU kernels multiply by packed weights, and vLLM's reload packs neither experts nor a tied head again.
+        on_cpu = list(self.get_model().modules()) if self.device.type == "cpu" else []
+        for module in on_cpu:
+            if hasattr(getattr(module, "quant_method", None), "moe_kernel"):
+                module.quant_method.moe_kernel = None  # so that it is set up as on a first load
         self.reload_weights(weights_iterator=read_staged(file, index))
-        if self.device.type == "cpu":  # a tied head multiplies by a packed copy, which the reload leaves stale
-            for module in self.get_model().modules():
-                if isinstance(module, ParallelLMHead):
-                    module.quant_method.process_weights_after_loading(module)
+        for module in on_cpu:
+            if isinstance(module, ParallelLMHead):
+                module.quant_method.process_weights_after_loading(module)
 
 
 def read_staged(file: str, index: list[dict[str, Any]]) -> Iterator[tuple[str, torch.Tensor]]:
