@@ -37,7 +37,7 @@ class _Enough(Exception):
 
 
 def our_steps(
-    kind: str, model: Path, problems: Sequence[Problem], steps: int, resources: Resources, **settings: Any
+    kind: str, model: Path, problems: Sequence[Problem], steps: int, resources: Resources, /, **settings: Any
 ) -> list[dict[str, float]]:
     """Each step's metrics, `seconds` among them."""
     rows: list[dict[str, float]] = []
@@ -68,7 +68,7 @@ def trl_settings(arguments: argparse.Namespace, steps: int) -> dict[str, Any]:
         "bf16": arguments.precision == "bf16",
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
-        "model_init_kwargs": {"dtype": "float32"},
+        "model_init_kwargs": {"dtype": "float32", "use_kernels": False},  # those would be fetched from the hub
         "lr_scheduler_type": "constant",
         "save_strategy": "no",
         "logging_steps": 1,

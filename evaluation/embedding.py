@@ -17,7 +17,13 @@ class Embedder:
     def __init__(self, folder: Path, device: str = "auto") -> None:
         self.device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.model = AutoModel.from_pretrained(folder, dtype=torch.float32).to(self.device).eval()
+        self.model = (
+            AutoModel.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, use_kernels=False
+            )
+            .to(self.device)
+            .eval()
+        )
         window = getattr(self.model.config, "max_position_embeddings", LONGEST_PIECE)
         self.piece = min(LONGEST_PIECE, window, self.tokenizer.model_max_length)
 

@@ -40,6 +40,7 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # or it may fetch and run code from the hub
             generation_config=GenerationConfig(),
             output_loading_info=True,
         )

@@ -38,4 +38,4 @@ stages:
     reference: {kl: 0.001, reset_every: 4}
   long: {kind: extend_context, model: rl, factor: 1.5}
   # The base model answers in prose, so it needs the room. A right answer in its own format counts.
-  report: {kind: evaluate, models: [base, cold, tuned, rl, long], benchmarks: [raw.test], temperature: 0.7, max_tokens: 160}
+  report: {kind: evaluate, models: [base, cold, tuned, rl, long], benchmarks: [raw.test], temperature: 0.7, max_tokens: 256}

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..core.resources import EngineResources
 from ..training.settings import TrainingSettings
 from .base import Inputs, StageConfig
 from .context import Context
@@ -24,4 +25,9 @@ def open_session(settings: TrainingSettings, inputs: Inputs, context: Context) -
 
     world = join_world(context.resources)
     earlier = context.earlier.path if context.earlier else None
-    return Session(inputs[settings.model], context.work, context.out, context.resources, world, context.report, earlier)
+    session = Session(
+        inputs[settings.model], context.work, context.out, context.resources, world, context.report, earlier
+    )
+    # A judge would otherwise start a second vLLM on the policy's GPUs.
+    context.resources = context.resources.model_copy(update={"engine": EngineResources(kind="local")})
+    return session

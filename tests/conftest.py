@@ -6,7 +6,7 @@ from hypothesis import settings
 
 # Test models are too small to gain from threads, and tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-for variable in ("LONGTHINK_HOME", "PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
+for variable in ("LONGTHINK_HOME", "LONGTHINK_VLLM_PYTHON", "PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(variable, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -88,7 +88,12 @@ def _load_classifier(folder: Path, dtype: Any) -> Any:
     fix = "Use a model that `AutoModelForSequenceClassification` opens, saved as safetensors."
     try:
         model, loading = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=False,
+            output_loading_info=True,
         )
     except (OSError, ValueError) as error:
         message = f"The reward model does not load: {str(error).splitlines()[0]}"

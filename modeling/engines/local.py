@@ -17,6 +17,7 @@ from ..matmul import FrozenLinear
 from ..model_folder import count_parameters, load_model
 from ..packing import Packed, enable_packing, hidden_states
 from .base import Completion, Engine, Request
+from .cuda_graphs import DecodeGraphs, capture_stream
 from .kv_cache import KVCache
 from .sampler import extend
 
@@ -63,6 +64,8 @@ class _LocalEngine:
         return max(1, min(self.resources.max_sequences, affordable))
 
     def submit(self, requests: Sequence[Request]) -> list[int]:
+        if self.device.type == "cuda":  # a new thread starts on GPU 0, whatever the rank
+            torch.cuda.set_device(self.device)
         completions = [Completion(next(self._tickets), request) for request in requests]
         self.waiting.extend(completions)
         return [completion.ticket for completion in completions]
@@ -102,6 +105,8 @@ class ContinuousEngine(_LocalEngine):
         self.head = model.get_output_embeddings()
         self.live: list[Completion] = []  # by cache slot
         self.cache: KVCache | None = None
+        self.graphs: DecodeGraphs | None = None
+        self.stream = capture_stream(model) if self.device.type == "cuda" else None
 
     @torch.no_grad()
     def poll(self) -> list[Completion]:
@@ -147,9 +152,14 @@ class ContinuousEngine(_LocalEngine):
         return states[0, [int(places[-1]) for places in packed.places]]
 
     def _decode(self, cache: KVCache) -> Tensor:
-        ids = torch.tensor([[c.token_ids[-1]] for c in self.live], device=self.device)
-        positions = torch.tensor([c.request.given_tokens + len(c.token_ids) - 1 for c in self.live], device=self.device)
-        return hidden_states(self.model, ids, positions[:, None], cache.decode(positions, self.dtype))[:, 0]
+        ids = [c.token_ids[-1] for c in self.live]
+        positions = [c.request.given_tokens + len(c.token_ids) - 1 for c in self.live]
+        if self.stream is not None:
+            self.graphs = self.graphs or DecodeGraphs(self.model, cache, self.stream)
+            return self.graphs.states(ids, positions)
+        inputs = torch.tensor([ids, positions], device=self.device)
+        attend = cache.decode(inputs[1], max(positions) + 1, self.dtype)
+        return hidden_states(self.model, inputs[0, :, None], inputs[1, :, None], attend)[:, 0]
 
     def _release(self, tickets: set[int]) -> None:
         staying = [slot for slot, completion in enumerate(self.live) if completion.ticket not in tickets]
@@ -163,7 +173,7 @@ class ContinuousEngine(_LocalEngine):
             self.live[hole] = self.live[mover]
         del self.live[len(staying) :]
         if not self.live:
-            self.cache = None
+            self.cache = self.graphs = None
 
 
 class GenerateEngine(_LocalEngine):

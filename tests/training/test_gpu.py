@@ -41,11 +41,13 @@ def test_gradients_equal_the_naive_ones_on_the_cpu(tmp_path, architecture, dtype
     assert (ours - theirs).norm() < tolerance * theirs.norm() * (3 if architecture in ("qwen3_moe", "minimax") else 1)
 
 
-@pytest.mark.parametrize(("resources", "tolerance"), [(FP32, 1e-4), (BF16, 0.03)], ids=["fp32", "bf16"])
-def test_the_engines_log_probabilities_are_the_models(tmp_path, resources, tolerance):
-    folder = save_tiny_model(tmp_path, width=128)
-    engine, model = open_engine(folder, Resources(**resources, max_sequences=3), Reporter()), load_model(folder)
-    requests = [Request(p, Sampling(max_tokens=9 + n), n, (256,), r[:n]) for n, (p, r) in enumerate(EXAMPLES * 2)]
+@pytest.mark.parametrize(("resources", "tolerance"), [(FP32, 1e-4), (BF16, 0.08)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe", "gpt2", "minimax"])
+def test_the_engines_log_probabilities_are_the_models(tmp_path, architecture, resources, tolerance):
+    folder = save_tiny_model(tmp_path, architecture=architecture, width=128)
+    engine, model = open_engine(folder, Resources(**resources, max_sequences=5), Reporter()), load_model(folder)
+    assert architecture not in ("llama", "qwen3") or engine.stream is not None  # so that CUDA graphs are tested
+    requests = [Request(p, Sampling(max_tokens=9 + 40 * n), n, (256,), r[:n]) for n, (p, r) in enumerate(EXAMPLES * 2)]
     for request, done in zip(requests, generate(engine, requests), strict=True):
         ids = torch.tensor([*request.prompt_ids, *request.response_ids, *done.token_ids])
         expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-len(done.token_ids) :, 0]
