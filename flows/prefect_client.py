@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from ..core.errors import InputError
 from ..infra.processes import bypass_proxy_for_loopback
@@ -36,7 +37,7 @@ def connected(url: str) -> Iterator[None]:
 
     inside_flow = FlowRunContext.get() is not None
     # With its usual five retries, a server that has gone holds up the end of a run for minutes.
-    changes = {settings.PREFECT_API_URL: url, settings.PREFECT_CLIENT_MAX_RETRIES: 2}
+    changes: dict[Any, Any] = {settings.PREFECT_API_URL: url, settings.PREFECT_CLIENT_MAX_RETRIES: 2}
     with settings.temporary_settings(changes), _off_the_terminal():
         try:
             with get_client(sync_client=True) as client:

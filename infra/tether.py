@@ -22,7 +22,7 @@ def main(lifeline: int, command: list[str]) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(lifeline, False)
     child = subprocess.Popen(command, close_fds=False)
-    signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    signal.signal(signal.SIGTERM, lambda *_: _pass_on(child.pid))
 
     def watch_owner() -> None:
         os.read(lifeline, 1)
@@ -34,6 +34,12 @@ def main(lifeline: int, command: list[str]) -> int:
     _kill_descendants()
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
+
+
+def _pass_on(pid: int) -> None:
+    """Not `Popen.terminate`, which would reap a child that has just ended, and so take its status from `os.wait`."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
 
 
 def _kill_descendants() -> None:

@@ -79,7 +79,7 @@ def test_a_second_run_waits_for_a_stage_and_takes_it_over_after_a_kill(tmp_path,
     assert tasks.count("COMPLETED") == 2
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "stop"], ids=str)
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "stop"], ids=["Ctrl-C", "SIGTERM", "stop"])
 def test_a_stop_saves_and_leaves_no_process(how, home, tmp_path, capsys):
     recipe = write_recipe(
         tmp_path / "counting.yaml", {"count": toy("count", steps=10**6), "next": toy(after=["count"])}
@@ -112,6 +112,7 @@ def test_a_stop_saves_and_leaves_no_process(how, home, tmp_path, capsys):
         ("die", "killed by signal 9"),
         ("disk", "disk is full"),
     ],
+    ids=["exception", "killed", "full disk"],
 )
 def test_a_failed_stage_is_explained_and_stops_what_follows(fault, says, home, mlflow_client):
     with pytest.raises(StageError, match=says):

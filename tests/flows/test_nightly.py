@@ -58,6 +58,8 @@ def test_nights_over_a_folder_that_is_overwritten(sevens, webhook, tmp_path, cap
     save("rl")
     better = run_nightly(recipe)
     unchanged = run_nightly(recipe)
+    save("cold")
+    as_good = run_nightly(recipe)
     save("base")
     status, printed, _ = call(capsys, "nightly", recipe, "--json")
 
@@ -66,6 +68,7 @@ def test_nights_over_a_folder_that_is_overwritten(sevens, webhook, tmp_path, cap
     assert better.benchmarks["test"]["difference"] == 1  # so the champion kept its weights when the folder changed
     assert (unchanged.outcome, unchanged.promoted) == ("unchanged", None)
     assert {stage.status for stage in unchanged.run.stages.values()} == {"cached"}
+    assert (as_good.outcome, as_good.promoted, as_good.run.stages["check"].status) == ("noise", None, "ran")
     assert (status, json.loads(printed)["outcome"]) == (1, "worse")
 
     client = mlflow_client()
@@ -73,13 +76,13 @@ def test_nights_over_a_folder_that_is_overwritten(sevens, webhook, tmp_path, cap
     experiment = client.get_experiment_by_name("watch").experiment_id
     (history,) = client.search_runs([experiment], "run_name = 'nightly history'")
     points = client.get_metric_history(history.info.run_id, "test/accuracy")
-    assert sorted((point.step, point.value) for point in points) == [(1, 0), (2, 1), (3, 1), (4, 0)]
+    assert sorted((point.step, point.value) for point in points) == [(1, 0), (2, 1), (3, 1), (4, 1), (5, 0)]
 
     shutil.rmtree(tmp_path / "latest")
     with pytest.raises(InputError):
         run_nightly(recipe, overrides={"model": "./latest"})
-    assert [body["outcome"] for body in webhook] == ["first", "better", "unchanged", "worse", "failed"]
-    assert "significantly worse" in webhook[3]["text"]
+    assert [body["outcome"] for body in webhook] == ["first", "better", "unchanged", "noise", "worse", "failed"]
+    assert "significantly worse" in webhook[4]["text"]
 
 
 @pytest.mark.slow
