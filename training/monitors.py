@@ -16,6 +16,7 @@ Monitor = Literal[
     "mode_collapse",
     "truncation",
     "no_signal",
+    "unjudged",
     "kl_spike",
     "engine_gap",
     "non_finite",
@@ -36,6 +37,7 @@ class MonitorSettings(Settings):
     )
     truncation: float = Field(default=0.3, ge=0, description="Share of responses cut off.")
     no_signal: float = Field(default=0.9, ge=0, description="Share of groups whose rewards all agree.")
+    unjudged: float = Field(default=0.1, ge=0, description="Share of responses that could not be judged.")
     kl_spike: float = Field(
         default=10, ge=0, description="KL as a multiple of its recent median, or of 0.02 if that is more."
     )
@@ -92,6 +94,11 @@ def _sudden(history: History, settings: MonitorSettings) -> Iterator[tuple[Monit
 def _lasting(recent: History, settings: MonitorSettings) -> Iterator[tuple[Monitor, str]]:
     if (truncated := _mean(recent, "truncated") or 0) > settings.truncation:
         yield "truncation", f"{truncated:.0%} of responses are cut off. Raise `max_tokens`, or penalise length."
+    if (unjudged := _mean(recent, "unjudged") or 0) > settings.unjudged:
+        yield (
+            "unjudged",
+            f"{unjudged:.0%} of responses cannot be judged, and so escape every penalty. See the rollouts.",
+        )
     if (flat := _mean(recent, "no_signal") or 0) > settings.no_signal:
         cure = (
             "Use harder problems."

@@ -6,6 +6,7 @@ from longthink.core import Problem, StageError
 from longthink.modeling.engines.local import ContinuousEngine
 from support.training import distance, problems_at, run_rl
 
+pytestmark = pytest.mark.slow
 PLUGINS = """
 import torch
 
@@ -17,6 +18,9 @@ def many_as(problem, response, verdict):
 
 def recites(problem, response, verdict):
     return -abs(len(response) - 25) - response.count("b") - response.count("c") - (verdict.answer != "0")
+
+def gives_up(problem, response):
+    return None if "b" in response[:10] else "0" in response
 
 calls = []
 
@@ -75,6 +79,11 @@ def test_reward_hacking(toy, tmp_path, plugins):
     assert "reward_hacking" in alarms(
         run_rl(tmp_path, toy, steps=30, reward=paying_only(f"{plugins}:many_as"), **settings)
     )
+
+
+def test_unjudged(toy, tmp_path, plugins):
+    run = run_rl(tmp_path, toy, steps=3, verifier={"use": f"{plugins}:gives_up"}, monitors=SHORT_WINDOW)
+    assert "unjudged" in alarms(run)
 
 
 def test_kl_spike(toy, tmp_path):

@@ -44,6 +44,7 @@ def killed_at_every_step(kind, folder, inputs, steps, **settings):
     return run_stage(kind, folder, inputs, steps=steps, **settings, **EVERY_STEP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_killed_at_every_step_writes_the_same_bytes(toy, tmp_path, case):
     kind, settings = CASES[case]

@@ -28,6 +28,7 @@ def by_group(rows):
     return list(groups.values())
 
 
+@pytest.mark.slow
 def test_grpo_learns_and_no_monitor_complains(toy, tmp_path):
     reference = {"kl": 0.001, "reset_every": 15}
     run = run_rl(tmp_path, toy, steps=40, prompts=8, samples=8, validation=VALIDATION, reference=reference)
@@ -186,6 +187,7 @@ def test_several_updates_compare_with_the_policy_that_sampled(toy, tmp_path):
     assert run.history[0]["engine_gap"] < 1e-5
 
 
+@pytest.mark.slow
 def test_the_critic_learns_the_mean_reward_while_the_actor_waits(toy, tmp_path):
     critic = {"warmup": 25, "heads": 2, "optimizer": {"lr": 3e-3}}
     run = run_rl(tmp_path, toy, steps=25, advantage="gae", critic=critic, reward={"right": 2.0, "wrong": 1.0})
@@ -194,6 +196,7 @@ def test_the_critic_learns_the_mean_reward_while_the_actor_waits(toy, tmp_path):
     assert distance(run.out, toy["base"].path) == 0
 
 
+@pytest.mark.slow
 def test_ppo_learns_from_one_sample_a_prompt(toy, tmp_path):
     critic = {"optimizer": {"lr": 1e-3}, "lam": 0.95}
     run = run_rl(tmp_path, toy, steps=40, prompts=48, samples=1, advantage="gae", critic=critic)
