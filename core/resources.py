@@ -1,8 +1,9 @@
 """Where and how a stage runs. None of it is in a cache key."""
 
+import shlex
 from typing import Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from .settings import Settings
 
@@ -55,6 +56,10 @@ class Resources(Settings):
         description="Of the arithmetic; master weights are always fp32. `auto` takes bf16 where it is fast.",
     )
     ranks: int = Field(default=1, ge=1, description="Training processes, one per GPU. More than one needs DeepSpeed.")
+    launcher: str | None = Field(
+        default=None,
+        description="The command that starts the ranks, such as `deepspeed --hostfile H`; by default torchrun, here.",
+    )
     zero: Literal[1, 2, 3] | None = Field(
         default=None, description="DeepSpeed ZeRO stage; 3 by default on several ranks."
     )
@@ -72,6 +77,13 @@ class Resources(Settings):
     engine: EngineResources = Field(
         default=EngineResources(), description="What generates the samples, and on which GPUs."
     )
+
+    @field_validator("launcher")
+    @classmethod
+    def _is_a_command(cls, launcher: str | None) -> str | None:
+        if launcher is not None and not shlex.split(launcher):  # which also refuses an open quote
+            raise ValueError("It is empty. Name a command, or remove it.")
+        return launcher
 
     def gpus(self, *, trains: bool) -> int:
         """How many GPUs a stage takes. The trainer's come first, and then the engine's own."""

@@ -3,6 +3,7 @@
 A moving target is looked up afresh in every run and enters keys by its content, so that it is never served stale.
 """
 
+import contextlib
 import glob
 import json
 import math
@@ -21,6 +22,7 @@ from ..infra import hub
 from ..infra.files import hold_lock, link_or_copy
 from ..infra.hashing import digest_of
 from ..infra.records import Input, Record, decides_content, top_level_digest
+from ..infra.remote_code import refuse_remote_code
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace
 from .addresses import RECORD_TAG, REGISTRY, SOURCE_TAG, Unknown, artifact_of, find, names_run
@@ -123,10 +125,17 @@ def _from_store(text: str, workspace: Workspace, recipe: str | None) -> Handed:
 
 def _from_folder(folder: Path, workspace: Workspace, source: str | None = None) -> Handed:
     if not _is_model(folder):
+        if pickled := next(folder.glob("pytorch_model*.bin"), None):
+            raise InputError(
+                f"The weights in {pickled} are a pickle, which can run code as it loads, so longthink loads none.",
+                fix="If you trust it, open it in `transformers` and write it as safetensors with `save_pretrained`.",
+            )
         raise InputError(
             f"{folder} is not a folder with a config.json and safetensors weights.",
             fix="Write the model with `save_pretrained`. Merge an adapter into its base model first.",
         )
+    with contextlib.suppress(ValueError):  # loading it will say what is wrong
+        refuse_remote_code(json.loads((folder / "config.json").read_bytes()), str(folder))
 
     def content() -> str:
         files = [file for file in folder.iterdir() if file.is_file() and decides_content(file.name)]

@@ -1,8 +1,9 @@
-"""One stage's work as a file, so that the same code runs in a child process and under torchrun."""
+"""One stage's work as a file, so that the same code runs in a child process and under a launcher."""
 
 import errno
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -15,7 +16,7 @@ from pydantic import BaseModel
 
 from ..core import errors
 from ..core.artifact import Artifact
-from ..core.errors import LongthinkError, StageError
+from ..core.errors import InputError, LongthinkError, StageError
 from ..core.plugins import Plugin
 from ..core.reporter import Reporter
 from ..core.resources import Resources
@@ -24,6 +25,9 @@ from ..infra.files import write_atomically
 from ..infra.secrets import redact
 from ..stages.context import Context
 from ..stages.kinds import KINDS, find_stage
+from .out_of_memory import OutOfMemory, as_out_of_memory
+
+_LOST_RANK = re.compile(r"gloo.*(by peer|Broken pipe)|ncclRemoteError")  # as the ranks that are left hear of it
 
 
 class Job(BaseModel):
@@ -40,6 +44,7 @@ class Job(BaseModel):
     events: Path
     stop: Path  # once it exists, the stage should save and end
     python_path: list[str]  # the driver's, on which it found the plug-ins
+    events_from: int = 0  # the bytes of `events` that earlier attempts wrote
 
     @property
     def file(self) -> Path:
@@ -57,18 +62,22 @@ class Job(BaseModel):
 
 def error_of(outcome: dict[str, Any]) -> LongthinkError:
     fault = outcome["error"]
+    if "in_engine" in fault:
+        return OutOfMemory(in_engine=fault["in_engine"])
     return getattr(errors, fault["type"])(fault["message"], fix=fault["fix"], place=fault["place"])
 
 
-def run_job(job: Job) -> bool:
+def run_job(job: Job, *, launched: bool = False) -> bool:
     """Leaves the metrics or the error in an outcome file, and says whether the stage succeeded."""
-    rank = int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    rank = int(os.environ.get("RANK", 0)) if launched else 0
     report = FileReporter(job.events if rank == 0 else None)
     done = threading.Event()
     threading.Thread(target=_watch_for_stop, args=(job.stop, report, done), daemon=True).start()
     # A batch system signals every process of a job, and not only the driver.
     signal.signal(signal.SIGTERM, lambda *_: setattr(report, "stop_requested", True))
     try:
+        if launched:
+            _check_launch(job)
         outcome: dict[str, Any] = {"metrics": json.loads(json.dumps(_run(job, report), default=to_plain))}
     except (Exception, SystemExit) as error:
         if not isinstance(error, LongthinkError):
@@ -76,13 +85,26 @@ def run_job(job: Job) -> bool:
         explained = _explain(error, job)
         kind = next(kind for kind in type(explained).__mro__ if kind.__module__ == errors.__name__)
         fault = {"type": kind.__name__, "message": explained.message, "fix": explained.fix, "place": explained.place}
-        outcome = {"error": redact(fault)}
+        retry = {"in_engine": explained.in_engine} if isinstance(explained, OutOfMemory) else {}
+        outcome = {"error": {**redact(fault), **retry}}
     finally:
         done.set()
     sys.stdout.flush()
     sys.stderr.flush()
     write_atomically(job.attempt / f"outcome-{rank}.json", json.dumps({**outcome, "rank": rank, "time": time.time()}))
     return "metrics" in outcome
+
+
+def _check_launch(job: Job) -> None:
+    started = os.environ.get("WORLD_SIZE")
+    if started != str(job.resources.ranks):
+        raise InputError(
+            f"It started {started} ranks, and `ranks` is {job.resources.ranks}."
+            if started
+            else "It set no WORLD_SIZE.",
+            place="resources.launcher",
+            fix="End it with torchrun or deepspeed, and set `ranks` to the number on all machines together.",
+        )
 
 
 def _run(job: Job, report: Reporter) -> dict[str, Any]:
@@ -105,13 +127,15 @@ def _watch_for_stop(stop: Path, report: Reporter, done: threading.Event) -> None
 
 
 def _explain(error: BaseException, job: Job) -> LongthinkError:
+    if out_of_memory := as_out_of_memory(error):
+        return out_of_memory
     if isinstance(error, LongthinkError):
         return error
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
         return StageError("The disk is full.", fix="Free some space, as with `longthink gc`, and run again to resume.")
-    if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
-        fix = "Lower `resources.micro_batch_tokens` or `resources.max_sequences`, and run again to resume."
-        return StageError("It ran out of memory.", fix=fix)
+    if isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
+        message = "A rank was lost: it was killed, as happens when memory runs out, or its machine cannot be reached."
+        return StageError(message, fix=f"Run again to resume. Its log is {job.log}.")
     place = None
     if job.kind not in KINDS:
         own = str(Plugin.parse(job.kind, job.folder).file)

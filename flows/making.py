@@ -1,6 +1,7 @@
 """Makes one stage's artifact, or finds it in the store. Of two runs that want one stage, the second waits."""
 
 import functools
+import itertools
 import json
 import shutil
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 
 from ..core.artifact import CHECKPOINT_INDEX
 from ..core.errors import LongthinkError, StageError, Stopped
-from ..infra.events import Event, EventTail
+from ..infra.events import Event, EventTail, FileReporter
 from ..infra.files import hold_lock, last_lines, write_atomically
 from ..infra.machine import Need, Share
 from ..infra.processes import Child
@@ -27,6 +28,7 @@ from .inputs import Handed
 from .job import Job, error_of
 from .keys import Ingredients
 from .model_card import model_card
+from .out_of_memory import lighten
 from .planning import Planner
 from .session import Session
 from .tracking import Tracker
@@ -60,14 +62,16 @@ class Maker:
                 log = self._workspace.runs.log_file(self._session.run, node.name)
                 model.download_aside(log, self._waiting(listen, f"Downloading {model.repo}."))
             with self._share(self._planner.placement(node.name).need) as share:
-                draft = self._draft(node, inputs, ingredients, digests, shorter)
                 self._session.stage_began(node.name, key)
-                self._tracker.stage_began(draft)
-                try:
-                    record = self._attempt(node, draft, inputs, ingredients, share, listen)
-                except BaseException as error:
-                    self._tracker.stage_failed(draft, error)
-                    raise
+                attempts, warning = itertools.count(1), None
+                while record is None:
+                    draft = self._draft(node, inputs, ingredients, digests, shorter)
+                    self._tracker.stage_began(draft)
+                    try:
+                        record = self._attempt(node, draft, inputs, ingredients, share, listen, warning)
+                    except BaseException as error:
+                        self._tracker.stage_failed(draft, error)
+                        node, warning = lighten(node, error, next(attempts))  # or it raises the error
         self._tracker.stage_made(record)
         return record, True
 
@@ -108,9 +112,12 @@ class Maker:
         ingredients: Ingredients,
         share: Share,
         listen: Callable[[Event], None],
+        warning: str | None,
     ) -> Record:
         placement, started = self._planner.placement(node.name), time.monotonic()
         job = self._job(node, draft, inputs, placement.threads)
+        if warning:
+            FileReporter(job.events).warn(warning)
         try:
             with self._workers.running(
                 job, placement, list(share.gpus), is_plugin=node.plugin is not None, while_waiting=self._session.check
@@ -163,13 +170,14 @@ class Maker:
         job.work.mkdir(exist_ok=True)
         job.log.touch()
         job.events.touch()
+        job.events_from = job.events.stat().st_size
         write_atomically(job.file, job.model_dump_json())
         return job
 
     def _follow(
         self, job: Job, child: Child, node: Node, draft: Record, processes: int, listen: Callable[[Event], None]
     ) -> dict[str, Any]:
-        tail, has_work_to_save = EventTail(job.events), False
+        tail, has_work_to_save = EventTail(job.events, job.events_from), False
         while True:
             status, outcomes = child.status, job.outcomes()
             if events := tail.read():
@@ -182,7 +190,7 @@ class Maker:
             if len(outcomes) == processes:
                 return next(outcome["metrics"] for outcome in outcomes if outcome["rank"] == 0)
             if status is not None:
-                raise _death(status, job, child)
+                raise _death(status, job, child, processes)
             if self._session.stopped_for() > (float("inf") if has_work_to_save else _GRACE) or self._session.is_hurried:
                 raise Stopped("Stopped.", fix="Run again to resume.")
             time.sleep(0.05)
@@ -204,9 +212,8 @@ class Maker:
             "mlflow_run": self._tracker.run_of(draft),
         }
         record = draft.model_copy(update=facts)
-        kept = [
-            line for line in job.events.read_text("utf-8").splitlines(True) if json.loads(line)["event"] != "progress"
-        ]
+        lines = job.events.read_bytes()[job.events_from :].decode().splitlines(True)
+        kept = [line for line in lines if json.loads(line)["event"] != "progress"]
         logs = {EVENTS: "".join(kept), OUTPUT: job.log.read_text(errors="replace")}
         with self._store.gc_lock():
             self._session.uses(digest)
@@ -240,8 +247,9 @@ class Maker:
         return wait
 
 
-def _death(status: int, job: Job, child: Child) -> StageError:
+def _death(status: int, job: Job, child: Child, processes: int) -> StageError:
     how = f"was killed by signal {status - 128}" if status > 128 else f"ended with status {status}"
     cause = " The system does that when memory runs out." if status == _OUT_OF_MEMORY else ""
     ending = redact(last_lines(job.log, 6) or last_lines(child.log, 6))
-    return StageError(f"Its process {how}.{cause}\n{ending}".strip(), fix=f"Run again to resume. Its log is {job.log}.")
+    who = "A rank was lost, or never started: the launcher" if processes > 1 else "Its process"
+    return StageError(f"{who} {how}.{cause}\n{ending}".strip(), fix=f"Run again to resume. Its log is {job.log}.")

@@ -1,11 +1,13 @@
 """What a stage asks of the machine. The memory is a rough floor: it decides only what may run side by side."""
 
 import importlib.util
+import shlex
 from dataclasses import dataclass
 
 from ..core.settings import ModelRef
 from ..infra.machine import Machine, Need
 from .graph import Node, find_refs
+from .launchers import find_program
 
 _PROCESS_BYTES = 600_000_000  # Python, torch and transformers
 _FP32 = 4
@@ -15,7 +17,7 @@ _NO_ENGINE = ("new_model", "mid_train", "sft", "extend_context")  # they sample 
 @dataclass(frozen=True)
 class Placement:
     need: Need  # `Need()` for a stage that loads no model
-    ranks: int = 0  # processes under torchrun, or 0 for a plain process
+    ranks: int = 0  # processes under a launcher, or 0 for a plain process
     threads: int = 1  # in each process
     model_bytes: int | None = None  # None where the model's size is not known yet
 
@@ -34,13 +36,15 @@ def place(node: Node, sizes: list[int | None], machine: Machine) -> Placement:
     only_servers = not sizes and model_names(node)
     if (node.stage.holds == "nothing" and not sizes) or only_servers:
         return Placement(Need(), threads=resources.threads or machine.cores)
-    ranks = resources.ranks if trains and (resources.ranks > 1 or resources.zero) else 0
+    ranks = resources.ranks if trains and (resources.ranks > 1 or resources.zero or resources.launcher) else 0
     processes = max(ranks, 1)
     threads = resources.threads or max(1, machine.cores // processes)
     model_bytes = _model_bytes(node, max(size or 0 for size in sizes)) if any(sizes) else None
     if machine.gpus and resources.device != "cpu":
         threads = resources.threads or max(1, machine.cores // len(machine.gpus))
         gpus = processes if node.kind in _NO_ENGINE else resources.gpus(trains=trains)
+        if ranks and resources.launcher:  # the rest are on other machines
+            gpus = min(gpus, len(machine.gpus))
         return Placement(Need(memory=processes * _PROCESS_BYTES, gpus=gpus), ranks, threads, model_bytes)
     memory = processes * _PROCESS_BYTES + (model_bytes or 0)
     return Placement(Need(cores=processes * threads, memory=memory), ranks, threads, model_bytes)
@@ -60,6 +64,11 @@ def _model_bytes(node: Node, parameters: int) -> int:
 
 
 def check_machine(node: Node, placement: Placement, machine: Machine) -> None:
+    if placement.ranks and (launcher := node.config.resources.launcher):  # its ranks may run on other machines
+        if find_program(program := shlex.split(launcher)[0], node.folder) is None:
+            fix = "Put it on the PATH, or give its path."
+            raise node.error(("resources", "launcher"), f"this machine has no program `{program}`.", fix)
+        return
     if placement.loads_model and node.config.resources.device == "cuda" and not machine.gpus:
         raise node.error(("resources", "device"), "this machine has no GPU.", "Set it to `auto` or `cpu`.")
     if placement.need.gpus > len(machine.gpus):

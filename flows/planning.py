@@ -1,8 +1,10 @@
 """Which stages would run, and why. Everything that can be checked before a stage starts is checked here."""
 
 import itertools
+import math
+import shutil
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from ..core.errors import InputError
@@ -11,6 +13,7 @@ from ..infra.machine import Machine
 from ..infra.records import Record
 from ..infra.workspace import Workspace
 from .addresses import Home, Unknown, find, open_workspace, part_of
+from .estimates import Estimate, Estimator
 from .graph import Node
 from .inputs import Handed, from_record, locate
 from .keys import Ingredients, differences, stage_ingredients
@@ -32,6 +35,7 @@ class StagePlan:
     key: str | None = None  # None until its inputs exist
     record: Record | None = field(default=None, repr=False)
     memory: int | None = None  # bytes for the weights and the optimizer, over all its devices
+    estimate: Estimate | None = None  # from `plan_recipe`, for a stage that would train or sample
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,14 @@ class Plan:
     recipe: str
     stages: dict[str, StagePlan]
     warnings: list[str]
+    free_disk: int | None = None  # bytes, where the workspace is
 
     def to_json(self) -> dict[str, Any]:
         shown = ("kind", "status", "why", "key", "memory")
         stages = {name: {fact: getattr(stage, fact) for fact in shown} for name, stage in self.stages.items()}
-        return {"recipe": self.recipe, "stages": stages, "warnings": self.warnings}
+        for name, stage in self.stages.items():
+            stages[name]["estimate"] = stage.estimate and asdict(stage.estimate)
+        return {"recipe": self.recipe, "stages": stages, "warnings": self.warnings, "free_disk": self.free_disk}
 
 
 def plan_recipe(
@@ -55,10 +62,17 @@ def plan_recipe(
     from_stage: Names = None,
     until: Names = None,
     home: Home = None,
+    gpu_gb: float | None = None,
 ) -> Plan:
-    """What `run_recipe` would do with the same arguments. It runs nothing, and starts no server."""
+    """What `run_recipe` would do with the same arguments. It runs nothing, and starts no server.
+
+    With `gpu_gb`, the plan is for another machine, whose GPUs have so many gigabytes each.
+    """
+    if gpu_gb is not None and not 1 <= gpu_gb < math.inf:
+        raise InputError(f"A GPU cannot have {gpu_gb:g} GB.", fix="Give one GPU's memory in gigabytes, such as 80.")
     loaded = load_recipe(recipe, size=size, overrides=overrides)
-    return Planner(loaded, open_workspace(home), only, from_stage, until, strict=False).plan()
+    planner = Planner(loaded, open_workspace(home), only, from_stage, until, strict=False)
+    return planner.with_estimates(planner.plan(for_this_machine=gpu_gb is None), gpu_gb)
 
 
 class Planner:
@@ -86,7 +100,7 @@ class Planner:
             if name not in self._pins:
                 self._look_up(recipe.stages[name])
 
-    def plan(self) -> Plan:
+    def plan(self, *, for_this_machine: bool = True) -> Plan:
         parents = {parent for name in self.selected for parent in self.recipe.parents(name)}
         wanted = set(self.selected) - parents  # whose files have to exist; the rest may have been evicted
         while True:
@@ -103,10 +117,21 @@ class Planner:
                     fix=f"Use `--until {self._only[0]}` to run what it needs first.",
                 )
             try:
-                check_machine(self.recipe.stages[name], self.placement(name), self.machine)
+                if for_this_machine:
+                    check_machine(self.recipe.stages[name], self.placement(name), self.machine)
             except InputError as error:
                 self._tolerate(error)
         return Plan(self.recipe.name, stages, self.warnings)
+
+    def with_estimates(self, plan: Plan, gpu_gb: float | None) -> Plan:
+        records = {name: stage.record for name, stage in plan.stages.items() if stage.record}
+        estimator = Estimator(self.recipe, self._outside, records, self.machine, gpu_gb)
+        stages = {
+            name: stage if stage.record else replace(stage, estimate=estimator.estimate(self.recipe.stages[name]))
+            for name, stage in plan.stages.items()
+        }
+        nearest = next(folder for folder in (self.workspace.home, *self.workspace.home.parents) if folder.exists())
+        return replace(plan, stages=stages, free_disk=None if gpu_gb else shutil.disk_usage(nearest).free)
 
     def leave_out(self, name: str) -> None:
         """For a stage that no other needs."""

@@ -5,6 +5,8 @@ import gc
 import importlib
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 
 from .job import Job, run_job
@@ -12,7 +14,8 @@ from .job import Job, run_job
 
 def main(arguments: list[str]) -> int:
     if arguments[:1] == ["--job"]:
-        return 0 if _run(Path(arguments[1])) else 1
+        threading.Thread(target=_end_with, args=(Path(arguments[1]),), daemon=True).start()
+        return 0 if _run(Path(arguments[1]), launched=True) else 1
     jobs = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that no stage can read the next job
     _preload(arguments)
@@ -20,6 +23,13 @@ def main(arguments: list[str]) -> int:
         _run(Path(os.fsdecode(line.rstrip(b"\n"))))
         gc.collect()
     return 0
+
+
+def _end_with(job: Path) -> None:
+    """A rank on another machine outlives a killed driver. Its job is removed before the stage is tried again."""
+    while job.exists():
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _preload(modules: list[str]) -> None:
@@ -32,12 +42,12 @@ def _preload(modules: list[str]) -> None:
     gc.enable()
 
 
-def _run(file: Path) -> bool:
+def _run(file: Path, *, launched: bool = False) -> bool:
     job = Job.model_validate_json(file.read_bytes())
     with job.log.open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    return run_job(job)
+    return run_job(job, launched=launched)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..infra.processes import LOOPBACK, Child, python_module
+from ..infra.processes import Child, python_module
 from .job import Job
+from .launchers import launch_command, search_path
 from .needs import Placement
 
 _MAIN = f"{__package__}.worker_main"
@@ -38,7 +39,7 @@ class Workers:
     ) -> Iterator[Child]:
         """The process that has been given `job`. Unless the block ends well, the process is killed."""
         if placement.ranks:
-            child = Child(_torchrun(job, placement.ranks), job.log, _environment(placement, gpus))
+            child = Child(launch_command(job, placement.ranks), job.log, _environment(placement, gpus, job))
         else:
             child = (None if gpus else self._reuse(_role(placement), while_waiting)) or self._start(placement, gpus)
             child.send(str(job.file))
@@ -86,20 +87,17 @@ def _role(placement: Placement) -> _Role:
     return placement.loads_model, placement.threads
 
 
-def _environment(placement: Placement, gpus: list[str]) -> dict[str, str | None]:
+def _environment(placement: Placement, gpus: list[str], job: Job | None = None) -> dict[str, str | None]:
     variables: dict[str, str | None] = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "OMP_NUM_THREADS": str(placement.threads),
         "PYTHONUNBUFFERED": "1",
         "PYTHONSAFEPATH": "1",
     }
-    if placement.ranks and sys.platform == "linux":
+    if job and job.resources.launcher:  # other machines may inherit these, and have their own GPUs and network
+        variables["PATH"] = search_path()
+        if not gpus and job.resources.device != "cpu":
+            del variables["CUDA_VISIBLE_DEVICES"]
+    elif placement.ranks and sys.platform == "linux":
         variables["GLOO_SOCKET_IFNAME"] = "lo"
     return variables
-
-
-def _torchrun(job: Job, ranks: int) -> list[str]:
-    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"{LOOPBACK}:0", "--local-addr", LOOPBACK]
-    return python_module(
-        "torch.distributed.run", "--nproc-per-node", ranks, *rendezvous, "-m", _MAIN, "--job", job.file
-    )

@@ -43,9 +43,9 @@ class FileReporter(Reporter):
 
 
 class LineTail:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self._path = path
-        self._offset = 0
+        self._offset = offset
 
     def lines(self) -> list[bytes]:
         """The whole lines written since the last call."""

@@ -6,13 +6,14 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..core.errors import InputError
 from .files import last_lines
 from .processes import Child, python_module
+from .remote_code import refuse_remote_code
 from .secrets import redact
 from .workspace import turn_telemetry_off
 
@@ -57,6 +58,14 @@ class HubModel:
             if child.status:
                 raise InputError(redact(last_lines(log, 1)) or f"Downloading `{self.repo}` failed.", fix=_DOWNLOAD_FIX)
 
+    def download_config(self) -> None:
+        """For an estimate, which does without it if the hub will not give it."""
+        from huggingface_hub import hf_hub_download
+
+        if not (self.folder / "config.json").exists():
+            with suppress(Exception):
+                hf_hub_download(self.repo, "config.json", revision=self.commit, etag_timeout=_TIMEOUT)
+
     def download(self) -> None:
         from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -98,9 +107,10 @@ def find_model(name: str) -> HubModel:
     files = tuple(name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in _WANTED))
     if "config.json" not in files or not any(name.endswith(".safetensors") for name in files) or not info.sha:
         raise InputError(
-            f"`{repo}` has no config.json with safetensors weights.",
+            f"`{repo}` has no config.json with safetensors weights, and longthink loads no pickle.",
             fix="Convert it with `save_pretrained`, and name that folder.",
         )
+    refuse_remote_code(info.config, f"`{repo}`")
     return HubModel(repo, revision, info.sha, info.safetensors.total if info.safetensors else None, files)
 
 

@@ -46,6 +46,15 @@ def find_gpus() -> list[str]:
     return query.stdout.split() if query.returncode == 0 else []
 
 
+def gpu_memory(gpus: list[str]) -> int | None:
+    """The bytes of the smallest of them, or None if the driver does not tell."""
+    if not gpus or shutil.which("nvidia-smi") is None:
+        return None
+    command = ["nvidia-smi", f"--id={','.join(gpus)}", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    sizes = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    return min(map(int, sizes)) * 2**20 if sizes and all(map(str.isdigit, sizes)) else None
+
+
 @dataclass(frozen=True)
 class Need:
     cores: int = 0

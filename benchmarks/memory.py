@@ -1,0 +1,116 @@
+"""`plan`'s memory estimate against the peak resident memory of real training stages, each in a fresh process."""
+
+import argparse
+import json
+import os
+import random
+import resource
+import string
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from longthink.core import Artifact, Problem
+from longthink.flows import plan_recipe
+from longthink.stages import Context, find_stage
+
+# Llamas with grouped keys and a tied head, by their parameters: layers, width and heads.
+MODELS = {"28M": (8, 448, 8), "98M": (12, 768, 12)}
+SHORT = {"kind": "sft", "traces": "data", "steps": 2, "batch_size": 2, "max_length": 256}
+LONG = {**SHORT, "steps": 1, "batch_size": 1, "max_length": 2048}
+RL = {"kind": "rl", "problems": "data", "steps": 2, "prompts": 2, "samples": 4, "max_tokens": 32}
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "sft": ("28M", SHORT),
+    "sft-long": ("28M", LONG),
+    "sft-checkpointing": ("28M", {**LONG, "resources": {"activation_checkpointing": True}}),
+    "sft-large": ("98M", {**SHORT, "batch_size": 1}),
+    "sft-lora": ("98M", {**SHORT, "batch_size": 1, "lora": {"rank": 16}}),
+    "rl-reference": ("28M", {**RL, "reference": {"kl": 0.01}}),
+    "rl-critic": ("28M", {**RL, "advantage": "gae"}),
+    "zero2": ("28M", {**SHORT, "resources": {"ranks": 2, "zero": 2}}),
+    "zero3": ("28M", {**SHORT, "resources": {"ranks": 2, "zero": 3}}),
+    "ulysses": ("28M", {**LONG, "resources": {"ranks": 2, "sequence_parallel": 2}}),
+}
+PROMPT = 512  # what `plan` reckons with; the tokenizer has one token a letter
+
+
+def settings_of(case: str) -> dict[str, Any]:
+    settings = CASES[case][1]
+    return {**settings, "resources": {"device": "cpu", "precision": "fp32", **settings.get("resources", {})}}
+
+
+def make_models(folder: Path) -> None:
+    from longthink.modeling.scratch import save_new_model
+
+    for name, (layers, width, heads) in MODELS.items():
+        more = {"vocab_size": 20_000, "num_key_value_heads": heads // 4, "tie_word_embeddings": True}
+        shape = {"layers": layers, "width": width, "heads": heads, "window": 4096}
+        save_new_model(folder / name, architecture="llama", **shape, seed=0, overrides=more)
+
+
+def run_stage(case: str, folder: Path) -> None:
+    from longthink.data_pipeline import write_problems
+
+    settings, rank, rng = settings_of(case), os.environ.get("RANK", "0"), random.Random(0)
+    stage, data = find_stage(settings.pop("kind")), folder / case / f"data-{rank}"
+
+    def letters(count: int) -> str:
+        return "".join(rng.choices(string.ascii_lowercase, k=count))
+
+    if length := settings.get("max_length"):
+        write_problems([Problem(str(row), letters(8), "1", letters(length - 40)) for row in range(8)], data)
+    else:
+        write_problems([Problem(str(row), letters(PROMPT - 20), "1") for row in range(8)], data)
+    config = stage.config.model_validate(settings)
+    inputs = {
+        "base": Artifact(kind="model", path=folder / CASES[case][0]),
+        "data": Artifact(kind="problems", path=data),
+    }
+    stage.run(config, inputs, Context.under(folder / case, inputs, config.resources))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    (folder / case / f"peak-{rank}").write_text(str(peak))
+
+
+def in_child(task: str, folder: Path, ranks: int = 1) -> None:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), __file__, "--child", task, str(folder)]
+    done = subprocess.run(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stderr[-3000:]}\n`{task}` failed.")
+
+
+def compare(case: str, folder: Path) -> dict[str, float]:
+    settings = settings_of(case)
+    stages = {"data": {"kind": "load", "generate": "digit_sum", "count": 8}, "stage": settings}
+    plan = plan_recipe({"model": str(folder / CASES[case][0]), "stages": stages}, home=folder / "home")
+    estimate = plan.stages["stage"].estimate
+    assert estimate is not None
+    in_child(case, folder, settings["resources"].get("ranks", 1))
+    measured = max(int(file.read_text()) for file in (folder / case).glob("peak-*"))
+    return {"estimated_gb": estimate.peak / 1e9, "measured_gb": measured / 1e9, "ratio": estimate.peak / measured}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        task, folder = arguments.child
+        return make_models(Path(folder)) if task == "models" else run_stage(task, Path(folder))
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        in_child("models", Path(scratch))
+        for case in arguments.cases:
+            results[case] = compare(case, Path(scratch))
+            figures = "  ".join(f"{name} {value:.2f}" for name, value in results[case].items())
+            print(f"{case:18} {figures}", file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    if arguments.json:
+        print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
