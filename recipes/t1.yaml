@@ -67,6 +67,6 @@ sizes:
       traces: {teacher: base, attempts_from: [base], max_tokens: 24, rewrite_max_tokens: 16, retry_phrase: "no", fallback: merged}
       cold: {batch_size: 16, optimizer: {lr: 1.0e-4}}
       hard: {max_tokens: 48, samples: 8}
-      rl: {steps: 4, prompts: 2, max_tokens: 20}
+      rl: {steps: 4, prompts: 2, max_tokens: 48}
       report: {max_tokens: 48}
       scaling: {benchmarks: [toy.test], max_tokens: 48, fractions: [0.25, 0.5, 1.0], method: continue, conclusion_tokens: 4}

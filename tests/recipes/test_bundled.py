@@ -14,7 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 # For each paper, the RL stage to look at and metrics that are non-zero only if its techniques really acted.
 PAPERS = {
     "ulorl": ("rl", ["masked", "token_age", "in_flight"]),
-    "t1": ("rl", ["kl", "reward/bad_text"]),
+    "t1": ("rl", ["kl", "entropy"]),
     "rlsp": ("rl", ["critic/loss", "reward/length", "reward/judge", "kl"]),
     "cde-grpo": ("rl", ["reward/perplexity"]),
     "cde-ppo": ("rl", ["critic/bonus"]),
