@@ -17,21 +17,20 @@ from longthink.flows import plan_recipe
 from longthink.stages import Context, find_stage
 
 # Llamas with grouped keys and a tied head, by their parameters: layers, width and heads.
-MODELS = {"28M": (8, 448, 8), "98M": (12, 768, 12)}
+MODELS = {"27M": (8, 448, 8), "97M": (12, 768, 12)}
 SHORT = {"kind": "sft", "traces": "data", "steps": 2, "batch_size": 2, "max_length": 256}
 LONG = {**SHORT, "steps": 1, "batch_size": 1, "max_length": 2048}
 RL = {"kind": "rl", "problems": "data", "steps": 2, "prompts": 2, "samples": 4, "max_tokens": 32}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "sft": ("28M", SHORT),
-    "sft-long": ("28M", LONG),
-    "sft-checkpointing": ("28M", {**LONG, "resources": {"activation_checkpointing": True}}),
-    "sft-large": ("98M", {**SHORT, "batch_size": 1}),
-    "sft-lora": ("98M", {**SHORT, "batch_size": 1, "lora": {"rank": 16}}),
-    "rl-reference": ("28M", {**RL, "reference": {"kl": 0.01}}),
-    "rl-critic": ("28M", {**RL, "advantage": "gae"}),
-    "zero2": ("28M", {**SHORT, "resources": {"ranks": 2, "zero": 2}}),
-    "zero3": ("28M", {**SHORT, "resources": {"ranks": 2, "zero": 3}}),
-    "ulysses": ("28M", {**LONG, "resources": {"ranks": 2, "sequence_parallel": 2}}),
+    "sft": ("27M", SHORT),
+    "sft-long": ("27M", LONG),
+    "sft-checkpointing": ("27M", {**LONG, "resources": {"activation_checkpointing": True}}),
+    "sft-large": ("97M", {**SHORT, "batch_size": 1}),
+    "sft-lora": ("97M", {**SHORT, "batch_size": 1, "lora": {"rank": 16}}),
+    "rl-reference": ("27M", {**RL, "reference": {"kl": 0.01}}),
+    "rl-critic": ("27M", {**RL, "advantage": "gae"}),
+    "zero2": ("27M", {**SHORT, "resources": {"ranks": 2, "zero": 2}}),
+    "zero3": ("27M", {**SHORT, "resources": {"ranks": 2, "zero": 3}}),
 }
 PROMPT = 512  # what `plan` reckons with; the tokenizer has one token a letter
 

@@ -53,7 +53,7 @@ def _print_estimates(plan: Plan) -> None:
     ]
     shown = [column for column in range(len(header)) if any(row[column] for row in rows)]
     out.print()
-    print_table([header[at] for at in shown], ([row[at] for at in shown] for row in rows), "Estimates, at most")
+    print_table([header[at] for at in shown], ([row[at] for at in shown] for row in rows), "Estimates")
     out.print()
     for name, each in estimates.items():
         parts = sorted(each.phases[each.phase].items(), key=lambda part: -part[1])

@@ -13,6 +13,7 @@ _FP32, _BF16 = 4, 2
 _RUNTIME = {"cpu": 550_000_000, "gpu": 1_500_000_000}  # Python with its libraries; CUDA's context and workspaces
 _HEAD_CHUNK = {"cpu": 12_000_000, "gpu": 256_000_000}  # logits, as in modeling/token_head.py
 _BUCKET = 200_000_000  # as in modeling/backends/zero.py
+_KEPT_GATHERED = 1_000_000_000  # DeepSpeed's default `stage3_max_reuse_distance`, in parameters
 _VLLM_FROM_PARAMETERS = 20_000_000
 _LIGER = ("llama", "mistral", "qwen2", "qwen3")
 USABLE = 0.92  # of a device; the rest is left for what the allocator cannot reuse
@@ -88,6 +89,8 @@ def phases(work: Work, resources: Resources, device: Device) -> dict[str, Phase]
         beside_update = {part: engine[part] for part in ("engine", "kv cache")[: 1 + work.samples_while_training]}
     if work.trained:
         found["update"] = {**state, **beside_update, **_passes(work, resources, device, size)}
+        if _zero(resources) == 3:  # the last layers stay whole from the forward pass to the backward one
+            found["update"]["buffers"] += _FP32 * min(shape.parameters, _KEPT_GATHERED)
     room = device.memory and int(device.memory * USABLE)
     listed = {name: {part: held for part, held in parts.items() if held} for name, parts in found.items()}
     return {name: Phase({**parts, **runtime}, room) for name, parts in listed.items()} | vllm
