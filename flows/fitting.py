@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.resources import Resources
-from .memory import USABLE, Device, Work, phases
+from .memory import Device, Work, phases
 
 Changes = dict[str, Any]  # by the setting's path under `resources`
 _GPUS_IN_A_MACHINE = 8
@@ -61,12 +61,6 @@ def advise(work: Work, resources: Resources, device: Device, length_setting: str
         return changes, f"In its `resources`, set {listed}." + (f" Or lower {shorter}." if longest else "")
     if longest:
         return {}, f"Lower {shorter}."
-    whole = phases(work, resources, device).get("loading")
-    if whole and whole.room and whole.parts["whole model"] + whole.parts["runtime"] > whole.room:
-        return {}, (
-            "Every rank loads the whole float32 model before it is sharded, so more ranks do not help. "
-            f"Use a smaller model, or devices of {whole.total / USABLE / 1e9:,.0f} GB."
-        )
     can_adapt = work.trained == work.shape.parameters
     return {}, f"Use {'`lora`, ' if can_adapt else ''}a smaller model, a lower `{length_setting}` or larger devices."
 

@@ -60,7 +60,7 @@ class Phase:
 
 
 def phases(work: Work, resources: Resources, device: Device) -> dict[str, Phase]:
-    """Those that the stage has, of `loading`, `sampling`, `update`, and `vllm`, which has to fit in vLLM's share."""
+    """Those that the stage has, of `sampling`, `update`, and `vllm`, which has to fit in vLLM's share."""
     shape, runtime = work.shape, {"runtime": _RUNTIME[device.name]}
     size = _BF16 if resources.precision == "bf16" or (resources.precision == "auto" and device.is_gpu) else _FP32
     state = _state(work, resources, device) if work.trained else {}
@@ -68,9 +68,6 @@ def phases(work: Work, resources: Resources, device: Device) -> dict[str, Phase]
     resting = {part: held for part, held in state.items() if part != "gradients" or _zero(resources)}
     found: dict[str, dict[str, int]] = {}
     beside_update, vllm = {}, {}
-    if work.trained and _zero(resources) == 3:
-        policy = {part: held for part, held in state.items() if work.critic and part != "critic"}
-        found["loading"] = {**policy, "whole model": _FP32 * shape.parameters}
     if work.sampled and uses_vllm(work, resources, device):
         engine = resources.engine
         shares_gpus = bool(work.trained) and not engine.gpus
@@ -154,8 +151,8 @@ def _passes(work: Work, resources: Resources, device: Device, size: int) -> dict
         head = 2 * _FP32 * chunk + (_FP32 + size) * min(logits - chunk, chunk)  # the last chunk's are still held
     else:
         head = 5 * _FP32 * logits
-    # Autocast's copies are whole on every rank. It caches those of trained weights, and autograd saves them all.
-    cast = work.trained if resources.activation_checkpointing else shape.parameters
+    # Autocast's copies are whole on every rank, and autograd saves them all unless each layer is recomputed.
+    cast = shape.parameters // shape.layers if resources.activation_checkpointing else shape.parameters
     return {"activations": activations, "logits": head, "bf16 weights": _BF16 * cast if size == _BF16 else 0}
 
 

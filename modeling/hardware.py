@@ -18,7 +18,8 @@ class Hardware:
     dtype: torch.dtype  # of the arithmetic; trained weights are always float32
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        # Its cache would hold a whole bf16 copy of the model on every rank, whatever ZeRO and checkpointing save.
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def __str__(self) -> str:
         return f"{self.device.type}, {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"

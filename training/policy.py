@@ -15,7 +15,7 @@ from ..core.reporter import Reporter
 from ..core.resources import Resources
 from ..core.seeds import derive_seed
 from ..modeling.backends.learner import make_learner
-from ..modeling.backends.world import World
+from ..modeling.backends.world import World, zero_stage
 from ..modeling.hardware import Hardware, choose_hardware
 from ..modeling.model_folder import count_parameters, load_model, save_model
 from ..modeling.networks import PolicyNetwork
@@ -47,14 +47,14 @@ class Session:
         return Prompter(self.model.path, self.model.prompt_format())
 
 
-def open_for_training(folder: Path, settings: TrainingSettings, hardware: Hardware) -> tuple[Any, Any]:
-    """The model in float32, and its adapters' config if it has any."""
+def open_for_training(folder: Path, settings: TrainingSettings, session: Session) -> tuple[Any, Any]:
+    """The model in float32, and its adapters' config. ZeRO-3 moves it itself, as it may not fit one device whole."""
     model, adapters = load_model(folder), None
     if settings.lora:
         from ..modeling.lora import add_adapters
 
         adapters = add_adapters(model, settings.lora, derive_seed(settings.seed, "lora"))
-    return model.to(hardware.device), adapters
+    return model if zero_stage(session.resources) == 3 else model.to(session.hardware().device), adapters
 
 
 @torch.no_grad()
@@ -88,7 +88,7 @@ class Policy:
                 place="continue_from",
                 fix="Give both the same `lora`, or use `model` for a fresh start from its merged weights.",
             )
-        model, self.adapters = open_for_training(state.checkpoint if state else session.model.path, settings, hardware)
+        model, self.adapters = open_for_training(state.checkpoint if state else session.model.path, settings, session)
         if state and self.adapters:  # a checkpoint's own weights are merged, and subtracting would not be exact
             load_into(model, state.read_tensors("frozen"), "lora")
             stored = load_file(state.checkpoint / ADAPTER / "adapter_model.safetensors")

@@ -73,6 +73,12 @@ class ZeroLearner(Learner):
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
+        if self.stage == 3:  # one tensor at a time; `initialize` would first move the whole model to the device
+            _deepspeed().zero.Init(module=self.network, config_dict_or_path=config, dtype=torch.float32)
+            device = self.local(self.trained[0]).device
+            for module in self.network.modules():
+                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                    setattr(module, name, buffer.to(device))
         self.engine: Any = _deepspeed().initialize(model=self.network, optimizer=self.adam, config=config)[0]
 
         # DeepSpeed makes Adam's state at the first step, and a resume needs it sooner: take one that changes nothing.

@@ -154,11 +154,12 @@ def test_the_longest_response_fits_and_one_more_token_does_not(large):
     assert estimate(large, RL, 80, **resources, sequence_parallel=2).longest_response > 1.8 * longest
 
 
-def test_a_model_that_no_rank_can_load_is_not_sent_to_more_ranks(tmp_path):
-    found = estimate(config_only(tmp_path / "huge", num_hidden_layers=128), RL, 80, ranks=8)
+def test_a_model_larger_than_any_one_gpu_fits_once_it_is_sharded(tmp_path):
+    huge = config_only(tmp_path / "huge", num_hidden_layers=128)  # over 100 GB in float32
+    sft = {"kind": "sft", "traces": "raw"}
 
-    assert (found.fits, found.changes, found.longest_response) == (False, {}, 0)
-    assert "whole float32 model" in found.advice
+    assert not estimate(huge, sft, 80, ranks=2, activation_checkpointing=True).fits
+    assert estimate(huge, sft, 80, ranks=32, activation_checkpointing=True).fits
 
 
 def test_tokens_and_disk_follow_the_settings(large):
@@ -179,9 +180,9 @@ def test_the_command_says_what_to_change(large, tmp_path, capsys):
 
     assert status == 0
     assert "rl (update, 16,896 tokens a sequence): activations" in printed
-    assert "set `activation_checkpointing: true`, `engine.kind: vllm`. Or lower `max_tokens` to" in errors
+    assert "set `activation_checkpointing: true`. Or lower `max_tokens` to" in errors
     assert stages["raw"]["estimate"] is None
-    assert stages["rl"]["estimate"]["changes"] == {"activation_checkpointing": True, "engine.kind": "vllm"}
+    assert stages["rl"]["estimate"]["changes"] == {"activation_checkpointing": True}
     assert call(capsys, "plan", recipe, "--gpu-gb", "nan")[0] == 2
 
 

@@ -53,7 +53,7 @@ class Critic:
     def __init__(self, rl: RlSettings, session: Session, state: State | None) -> None:
         self.rl, self.settings = rl, rl.critic or CriticSettings()
         hardware = session.hardware()
-        model, _ = open_for_training(session.model.path, rl, hardware)
+        model, _ = open_for_training(session.model.path, rl, session)
         network = ValueNetwork(model, hardware, session.resources, self.settings.heads, derive_seed(rl.seed, "critic"))
         saved = state.read_values()["critic"] if state else None
         if state and saved:
