@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from ..core.errors import InputError
-from ..flows.following import find_runs
+from ..flows.following import find_orphans, find_runs
 from ..flows.model_card import headline
 from ..flows.recipe_source import suggest
 from ..infra.events import EventTail, LineTail
@@ -45,15 +45,21 @@ def _lines(workspace: Workspace, which: str | None, stage: str | None, follow: b
             tails[name] = LineTail(folder / OUTPUT), EventTail(folder / EVENTS)
         else:
             tails[name] = LineTail(runs.log_file(found, name)), EventTail(runs.events_file(found, name))
+    orphans = find_orphans(workspace, found)
     while True:
-        is_alive = runs.is_alive(found)
+        is_alive = runs.is_alive(found) or any(orphan.is_open() for orphan in orphans.values())
         for name, (printed, reported) in tails.items():
-            for event in reported.read():
+            if name in orphans:
+                news = orphans[name].news()
+                events, lines = news.events, news.lines
+            else:
+                events, lines = reported.read(), [line.decode(errors="replace") for line in printed.lines()]
+            for event in events:
                 if event["event"] == "metrics":
                     yield name, f"step {event['step']}: {headline(event['values'], 8)}"
                 elif "message" in event:
                     yield name, ("Warning: " if event["event"] == "warning" else "") + event["message"]
-            yield from ((name, redact(line.decode(errors="replace"))) for line in printed.lines())
+            yield from ((name, redact(line)) for line in lines)
         if not (follow and is_alive):
             return
         time.sleep(0.5)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..flows.following import find_runs
+from ..flows.following import find_orphans, find_runs
 from ..flows.model_card import headline
 from ..infra.events import read_events
 from ..infra.runs import Run
@@ -43,13 +43,16 @@ def _started(run: Run) -> str:
 
 
 def _facts(run: Run, workspace: Workspace) -> dict[str, Any]:
-    stages = {}
+    stages, orphans = {}, find_orphans(workspace, run)
     for name, entry in run.stages.items():
         progress, pace = None, Pace()
-        for event in read_events(workspace.runs.events_file(run, name)) if entry.status == "running" else []:
+        status = run.status if entry.status == "running" else entry.status
+        events = read_events(workspace.runs.events_file(run, name)) if entry.status == "running" else []
+        if name in orphans:
+            status, events = orphans[name].status(), orphans[name].news().events
+        for event in events:
             if event["event"] == "progress":
                 progress = pace.describe(event)
-        status = run.status if entry.status == "running" else entry.status
         stages[name] = {"kind": entry.kind, "status": status, "progress": progress, "metrics": entry.metrics}
     shown = run.model_dump(mode="json", include={"id", "recipe", "file", "status", "started", "ended", "error"})
     return {**shown, "run_id": run.mlflow_run, "stages": stages}

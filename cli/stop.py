@@ -4,7 +4,7 @@ import argparse
 import time
 
 from ..core.errors import InputError
-from ..flows.following import find_runs
+from ..flows.following import find_orphans, find_runs
 from ..infra.workspace import Workspace
 from .output import out, print_json, printable
 
@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     workspace = Workspace()
-    live = [each for each in find_runs(workspace, args.which) if each.status == "running"]
+    runs = find_runs(workspace, args.which)
+    live = [each for each in runs if each.status == "running"]
     if len(live) > 1:
         names = ", ".join(f"{each.id} ({each.recipe})" for each in live)
         raise InputError(f"{len(live)} runs are going.", fix=f"Name one: {names}.")
@@ -24,6 +25,12 @@ def run(args: argparse.Namespace) -> int:
         workspace.runs.request_stop(each, at_once=args.now)
         while workspace.runs.is_alive(each):
             time.sleep(0.1)
+    orphans = [] if live else [each for each in find_orphans(workspace, runs[0]).values() if each.is_open()]
+    for orphan in orphans:
+        orphan.request_stop(at_once=args.now)
+    while any(orphan.is_open() for orphan in orphans):
+        time.sleep(0.5)
+    live = runs[:1] if orphans else live
     if args.json:
         print_json({"stopped": [each.id for each in live]})
     else:

@@ -1,4 +1,4 @@
-"""Serve the schedules on this machine, until Ctrl-C.
+"""Serve a work pool's stages and schedules on this machine, until Ctrl-C.
 
 It starts Prefect's server too, unless PREFECT_API_URL names one.
 """
@@ -13,7 +13,9 @@ from .output import out, print_json, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pool", default=DEFAULT_POOL, help="the Prefect work pool (default: %(default)s)")
-    parser.add_argument("--limit", type=int, default=1, metavar="N", help="runs at once (default: %(default)s)")
+    parser.add_argument(
+        "--limit", type=int, default=1, metavar="N", help="stages and nights at once (default: %(default)s)"
+    )
     parser.add_argument("--prefect-port", type=int, metavar="PORT", help="by default 4200, or any if that is taken")
 
 

@@ -54,13 +54,17 @@ class Plugin(SpecialText):
             raise InputError(f"There is no Python source `{module}`.", fix="Put it beside the recipe, or install it.")
         return Path(origin)
 
-    def source_digest(self) -> str:
-        """Covers the file and the neighbouring files that it imports, since editing either changes what runs."""
-        files, digest = [self.file], hashlib.sha256(self.name.encode())
+    def source_files(self) -> list[Path]:
+        """The file and the neighbouring files that it imports, since editing either changes what runs."""
+        files = [self.file]
         for file in files:
-            source = file.read_bytes()
-            digest.update(hashlib.sha256(source).digest())
-            files.extend(path for path in _imported_files(source, self.file.parent) if path not in files)
+            files.extend(path for path in _imported_files(file.read_bytes(), self.file.parent) if path not in files)
+        return files
+
+    def source_digest(self) -> str:
+        digest = hashlib.sha256(self.name.encode())
+        for file in self.source_files():
+            digest.update(hashlib.sha256(file.read_bytes()).digest())
         return digest.hexdigest()
 
     def load(self) -> Any:

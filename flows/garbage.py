@@ -7,9 +7,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ..infra.files import is_locked
+from ..infra.orders import Orders
 from ..infra.runs import Run
 from ..infra.workspace import Workspace
 from .addresses import DIGEST_TAG, Home, open_workspace
+from .parcels import PARCELS
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,16 @@ def collect_garbage(*, days: float = 7, dry_run: bool = False, home: Home = None
     with store.gc_lock():
         runs = list(workspace.runs.newest_first())
         digests, keys = _needed(workspace, runs, datetime.now(UTC) - timedelta(days=days))
-        digests |= registered
+        served = workspace.being_served()
+        digests |= registered | {digest for run in served for digest in run.uses}
         names = {record.digest: f"{record.recipe}:{record.stage}" for record in store.records()}
         artifacts = [path for path in store.root.glob("artifacts/*") if path.name not in digests]
         doomed = {path: names.get(path.name, "an artifact with no record") for path in artifacts}
         for path in store.root.glob("work/*"):
             if path.name not in keys and not is_locked(store.lock_file(path.name)):
                 doomed[path] = "unfinished work"
-        if not any(workspace.runs.is_alive(run) for run in runs):
+        if not served and not any(workspace.runs.is_alive(run) for run in runs):
+            doomed |= _sent_to_workers(workspace)
             copies = [path for path in workspace.home.glob("snapshots/*") if path.name not in digests]
             doomed |= dict.fromkeys(copies, "a copy of a model from outside")
         garbage = _measure(doomed)
@@ -46,6 +50,16 @@ def collect_garbage(*, days: float = 7, dry_run: bool = False, home: Home = None
             else:
                 shutil.rmtree(path, ignore_errors=True)
     return garbage
+
+
+def _sent_to_workers(workspace: Workspace) -> dict[Path, str]:
+    root, orders = workspace.store.root, Orders(workspace.store)
+    placed = {path: orders.current(path.name) for path in root.glob("orders/*")}
+    waiting = {path: order for path, order in placed.items() if order and orders.is_open(order)}
+    needed = {parcel.digest for order in waiting.values() for parcel in order.parcels}
+    parcels = [path for path in root.glob(f"{PARCELS}/*") if path.name not in needed]
+    ended = [path for path in placed if path not in waiting and any(path.iterdir())]
+    return dict.fromkeys(parcels, "a copy of files for a worker") | dict.fromkeys(ended, "an order that has ended")
 
 
 def _registered(workspace: Workspace) -> set[str]:

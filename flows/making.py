@@ -6,10 +6,10 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Protocol
 
 from ..core.artifact import CHECKPOINT_INDEX
 from ..core.errors import LongthinkError, StageError, Stopped
@@ -29,15 +29,22 @@ from .keys import Ingredients
 from .model_card import model_card
 from .planning import Planner
 from .session import Session
-from .tracking import Tracker
 from .workers import Workers
 
 _GRACE = 5.0  # seconds after a stop, for a stage with no training step to finish and save
 _OUT_OF_MEMORY = 137
 
 
+class Tracking(Protocol):
+    def stage_began(self, draft: Record) -> None: ...
+    def stage_reported(self, draft: Record, events: Sequence[Event]) -> None: ...
+    def run_of(self, draft: Record) -> str | None: ...
+    def stage_made(self, record: Record) -> None: ...
+    def stage_failed(self, draft: Record, error: BaseException) -> None: ...
+
+
 class Maker:
-    def __init__(self, planner: Planner, session: Session, tracker: Tracker, workers: Workers) -> None:
+    def __init__(self, planner: Planner, session: Session, tracker: Tracking, workers: Workers) -> None:
         self._planner, self._session, self._tracker, self._workers = planner, session, tracker, workers
         self._workspace, self._store = planner.workspace, planner.workspace.store
 

@@ -10,7 +10,7 @@ from ..infra.store import Store
 from . import markdown
 from .lineage import ancestors
 
-_NOT_SHOWN = ("resources", "pin")
+_NOT_SHOWN = ("resources", "pool", "pin")
 
 
 def model_card(record: Record, store: Store) -> str:

@@ -102,6 +102,8 @@ class Planner:
                     f"`--only {self._only[0]}` needs `{name}`, which is not cached ({stages[name].why}).",
                     fix=f"Use `--until {self._only[0]}` to run what it needs first.",
                 )
+            if self.recipe.stages[name].config.pool:
+                continue  # its worker checks its own machine
             try:
                 check_machine(self.recipe.stages[name], self.placement(name), self.machine)
             except InputError as error:

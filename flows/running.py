@@ -14,6 +14,7 @@ from ..infra.events import Event
 from ..infra.records import Record
 from ..infra.secrets import redact
 from .addresses import Home, open_workspace
+from .graph import Node
 from .making import Maker
 from .planning import Names, Planner
 from .prefect_client import connected, import_prefect
@@ -118,14 +119,29 @@ class Driver:
         workers = Workers(self._workspace.runs.root / self._session.run.id / "workers.log")
         self._maker = Maker(self._planner, self._session, self._tracker, workers)
         with PrefectServer(self._workspace) as server, closing(workers):
-            workers.warm_up([self._planner.placement(name) for name in due])
+            pooled = [self._recipe.stages[name] for name in due if self._recipe.stages[name].config.pool]
+            workers.warm_up(
+                [self._planner.placement(name) for name in due if not self._recipe.stages[name].config.pool]
+            )
             import_prefect(self._workspace)
             server.wait(lambda: bool(self._session.stopped_for()))
+            if pooled:
+                self._use_pools(pooled, server, workers)
             self._run_flow_aside(server)
         if failures := [error for error in self._errors if not isinstance(error, Stopped)] or self._errors:
             raise failures[0]
         if len(self._results) < len(self._plan.stages):
             raise Stopped("Stopped.", fix="Run again to go on.")
+
+    def _use_pools(self, pooled: list[Node], server: PrefectServer, workers: Workers) -> None:
+        from .ordering import PoolMaker
+
+        if server.process:  # this run's own, which no worker knows of
+            fix = f"Start `longthink worker --pool {pooled[0].config.pool}` first, or set PREFECT_API_URL."
+            raise pooled[0].error(("pool",), "no Prefect server is up for a worker to listen to.", fix)
+        self._maker = maker = PoolMaker(self._planner, self._session, self._tracker, workers)
+        with connected(server.url):
+            maker.prepare(pooled)
 
     def _run_flow(self, url: str) -> None:
         from .prefect_flow import run_flow

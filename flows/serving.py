@@ -1,8 +1,9 @@
-"""What stays up until it is stopped: the two web UIs, and a worker that runs the schedules."""
+"""What stays up until it is stopped: the two web UIs, and a worker that runs a pool's stages and schedules."""
 
 import contextlib
 import os
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ..core.errors import StageError
 from ..infra import mlflow_adapter
 from ..infra.files import last_lines
 from ..infra.processes import LOOPBACK, Child, free_port, on_stop_signal, python_module, usual_port, wait_until_healthy
+from ..infra.runs import Runs
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace
 from .addresses import Home, open_workspace
@@ -18,6 +20,7 @@ from .prefect_client import connected, import_prefect
 from .prefect_server import USUAL_PORT, PrefectServer, team_server
 
 DEFAULT_POOL = "longthink"
+WORKER_NAME = "LONGTHINK_WORKER"  # the variable that tells a stage which worker it has
 _MLFLOW_PORT = 5000
 _SAVING_SECONDS = 60.0
 
@@ -80,16 +83,30 @@ def serve_pool(
             ensure_pool(pool)
         folder, name = workspace.folder("prefect"), f"{socket.gethostname()}-{os.getpid()}"
         settings = {"PREFECT_API_URL": server.url, "PYTHONSAFEPATH": "1"}
+        settings |= {WORKER_NAME: name, "LONGTHINK_HOME": str(workspace.home)}
+        settings["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        settings["PREFECT_WORKER_QUERY_SECONDS"] = os.environ.get("PREFECT_WORKER_QUERY_SECONDS", "2")
         if not team_server():
             settings["PREFECT_HOME"] = str(folder)
         options = ["--pool", pool, "--type", "process", "--name", name, "--limit", limit, "--install-policy", "never"]
         worker = Child(
             python_module("prefect", "worker", "start", *options), folder / "worker.log", settings, cwd=folder
         )
-        try:
-            yield Servers(redact(server.page), None, server, {"The worker": worker})
-        finally:
-            worker.close(grace=_SAVING_SECONDS)
+        with contextlib.closing(worker):
+            try:
+                yield Servers(redact(server.page), None, server, {"The worker": worker})
+            finally:
+                _hand_back(workspace.for_worker(name).runs)
+                worker.close(grace=_SAVING_SECONDS)
+
+
+def _hand_back(served: Runs) -> None:
+    """Lets the worker's stages save, however long that takes, so that another worker goes on from there."""
+    while live := [run for run in served.newest_first() if served.is_alive(run)]:
+        for run in live:
+            if not served.stop_file(run).exists():
+                served.request_stop(run)
+        time.sleep(0.1)
 
 
 def _full_server(workspace: Workspace, port: int | None) -> PrefectServer:

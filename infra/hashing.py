@@ -50,12 +50,15 @@ class FileHashes:
         """Of a file, or of the names and bytes of a folder's visible files."""
         if not path.is_dir():
             return self.file(path)
-        hashes = {}
-        for folder, subfolders, names in os.walk(path, followlinks=True):
-            subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]
-            files = [Path(folder, name) for name in names if not name.startswith(".")]
-            hashes |= {file.relative_to(path).as_posix(): self.file(file) for file in files if file.is_file()}
-        return digest_of(hashes)
+        return digest_of({file.relative_to(path).as_posix(): self.file(file) for file in visible_files(path)})
+
+
+def visible_files(top: Path) -> list[Path]:
+    files = []
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return [file for file in files if file.is_file()]
 
 
 def _signature(stat: os.stat_result) -> list[int]:

@@ -29,6 +29,7 @@ class StageEntry(BaseModel):
     parents: list[str] = []
     status: StageStatus = "waiting"
     key: str | None = None
+    pool: str | None = None  # once it has been sent to one
     record: str | None = None
     metrics: dict[str, Any] = {}  # with the names that this run's recipe uses
     config: dict[str, Any] = {}  # likewise

@@ -6,6 +6,7 @@ keys/KEY               the id of that key's newest record
 families/FAMILY/KEY    the runs that differ only in their length
 evicted/DIGEST         `gc` removed that artifact on purpose
 work/KEY/              what a running or killed stage has so far
+orders/, parcels/      what a driver asks of a worker, and the user's files that go with it
 """
 
 import json
@@ -13,7 +14,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from .events import read_events
 from .files import hold_lock, write_atomically
 from .hashing import FileHashes, digest_of, hash_file
 from .records import FORMAT, MANIFEST, MODEL_CARD, Record, StoredFile, check_format
+from .shelf import Shelf
 
 EVENTS = "events.jsonl"
 OUTPUT = "output.log"
@@ -30,6 +32,7 @@ OUTPUT = "output.log"
 class Store:
     def __init__(self, root: Path, hashes: FileHashes) -> None:
         self.root = root
+        self.shelf = Shelf(str(root))  # the part that other machines see
         self._hashes = hashes
         marker = root / "format"
         if marker.exists():
@@ -90,7 +93,20 @@ class Store:
     def is_evicted(self, record: Record) -> bool:
         return (self.root / "evicted" / record.digest).exists() and not self.path(record).exists()
 
+    def fetch(self, record: Record, part: str = "") -> None:
+        """Makes sure that the files of an undamaged artifact, or of a part of it, are on this machine."""
+
+    def publish(self, record: Record) -> None:
+        """Makes sure that other machines can fetch it."""
+
+    def keeping_work(self, key: str, memo: Path | None) -> AbstractContextManager[None]:
+        """Around a stage's work, so that another machine can resume it."""
+        return nullcontext()
+
     def damage(self, record: Record) -> str | None:
+        return self._damage_here(record)
+
+    def _damage_here(self, record: Record) -> str | None:
         """What is wrong with the record's folder. Only files touched since it was stored are read."""
         folder = self.path(record)
         if not (folder / MANIFEST).exists():
@@ -123,7 +139,7 @@ class Store:
         target = self.path(record)
         target.parent.mkdir(exist_ok=True)
         with hold_lock(self.lock_file(f"artifact-{record.digest}")):
-            if self.damage(record) is None:
+            if self._damage_here(record) is None:
                 return  # these bytes are already here, from another making
             if target.exists():
                 damaged = target.rename(out.with_name(f"damaged-{uuid.uuid4().hex}"))

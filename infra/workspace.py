@@ -1,11 +1,12 @@
 """The folder that holds all state: `LONGTHINK_HOME`, or `./.longthink`."""
 
+import copy
 import os
 from pathlib import Path
 
 from ..core.errors import InputError
 from .hashing import FileHashes
-from .runs import Runs
+from .runs import Run, Runs
 from .store import Store
 
 _USUAL_NAME = ".longthink"
@@ -34,6 +35,17 @@ class Workspace:
         self.hashes = FileHashes(self.home / "hashes")
         self.store = Store(self.home / "store", self.hashes)
         self.runs = Runs(self.home / "runs")
+
+    def for_worker(self, name: str) -> "Workspace":
+        """With a diary of its own, so that a stage that a worker serves does not show as a second run."""
+        workspace = copy.copy(self)
+        workspace.runs = Runs(self.home / "served" / name)
+        return workspace
+
+    def being_served(self) -> list[Run]:
+        """The one-stage runs of this workspace's live workers."""
+        diaries = [Runs(folder) for folder in self.home.glob("served/*")]
+        return [run for runs in diaries for run in runs.newest_first() if runs.is_alive(run)]
 
     @property
     def memo(self) -> Path:

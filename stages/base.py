@@ -23,6 +23,11 @@ class StageConfig(Settings):
     resources: Annotated[Resources, Unkeyed()] = Field(
         default=Resources(), description="Added to the recipe's resources."
     )
+    pool: Annotated[str | None, Unkeyed()] = Field(
+        default=None,
+        pattern=r"^\w[\w .-]*$",
+        description="The Prefect work pool whose worker runs it; by default it runs where the recipe is run.",
+    )
     pin: Annotated[str | None, Unkeyed()] = Field(
         default=None, description="Use the artifact with this digest, whatever the key."
     )

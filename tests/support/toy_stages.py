@@ -63,5 +63,29 @@ def count(config, inputs, context):
     return {"resumed_after": first}
 
 
+class TallyConfig(StageConfig):
+    steps: Annotated[str, Unkeyed()]  # a file, which gets the step that each attempt starts from
+
+
+@stage(TallyConfig, makes="problems")
+def tally(config, inputs, context):
+    """Saves at every step, and goes on until there is a file STEPS.enough."""
+    saved = context.work / "saved"
+    first = step = int(saved.read_text()) if saved.exists() else 0
+    print("from step", first)
+    with Path(config.steps).open("a") as starts:
+        print(first, file=starts)
+    while not Path(f"{config.steps}.enough").exists():
+        step += 1
+        (context.out / "saved").write_text(str(step))
+        (context.out / "saved").replace(saved)
+        context.report.progress(step, 10**6, "steps")
+        time.sleep(0.2)
+        if context.report.stop_requested:
+            raise Stopped("Stopped and saved.")
+    (context.out / "text").write_text("tallied")
+    return {"first": first}
+
+
 def toy(function="text", **settings):
     return {"kind": f"{FILE}:{function}", **settings}
