@@ -60,6 +60,7 @@ class Estimator:
         self._recipe, self._outside, self._records, self._machine = recipe, outside, records, machine
         self._gpus_here = 0 if gpu_gb else len(machine.gpus)
         self._gpu_bytes = int(gpu_gb * 1e9) if gpu_gb else gpu_memory(machine.gpus)
+        self._is_told_size = bool(gpu_gb)
         self._shapes: dict[str, Shape | None] = {}
 
     def estimate(self, node: Node) -> Estimate | None:
@@ -92,6 +93,8 @@ class Estimator:
 
     def _device(self, node: Node) -> Device:
         resources, trains = node.config.resources, node.stage.holds == "training"
+        if node.config.pool and not self._is_told_size:  # this machine says nothing of a worker's
+            return Device(resources.device != "cpu", None)
         elsewhere = resources.device == "cuda" or (trains and resources.launcher)
         if resources.device != "cpu" and (self._gpu_bytes or self._gpus_here or elsewhere):
             return Device(True, self._gpu_bytes)

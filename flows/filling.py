@@ -163,7 +163,8 @@ class _OrderMaker(Maker):
     def _draft(self, *arguments: Any) -> Record:  # pyright: ignore[reportIncompatibleMethodOverride]
         """The driver's, which has the user's own paths, with what only this machine knows."""
         own = super()._draft(*arguments)
-        return self.ordered.model_copy(update={"versions": own.versions, "grew_from": own.grew_from})
+        config = {**self.ordered.config, "resources": own.config["resources"]}  # lowered, if memory ran out
+        return self.ordered.model_copy(update={"config": config, "versions": own.versions, "grew_from": own.grew_from})
 
 
 class _Courier:

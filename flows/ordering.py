@@ -31,6 +31,7 @@ from .workers import Workers
 
 PATIENCE = "LONGTHINK_WORKER_TIMEOUT"
 _USUAL_PATIENCE = 120.0  # seconds
+_STARTING = 300.0  # seconds at least, for a worker that has taken the order to send its first pulse
 _MOST_DEATHS = 5
 _ASK_PREFECT = 2.0  # seconds between two questions
 
@@ -242,6 +243,7 @@ class _Follower:
 
 def _judge(pulse: Pulse, state: FlowRunState, died: bool, silence: float, patience: float) -> None:
     """Raises if the order, which has no outcome, is not going to get one. A live pulse overrules Prefect."""
+    patience = patience if pulse.time else max(patience, _STARTING)
     if not pulse.time and state.phase == "failed":  # the worker could not even read the order
         message, _, fix = state.message.partition("\n  ")
         raise StageError(message, fix=fix or "Its flow run in Prefect has the log.")
