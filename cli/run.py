@@ -8,6 +8,8 @@ import shlex
 
 from ..flows import RunResult, run_recipe
 from ..flows.model_card import headline
+from ..infra.secrets import redact
+from ..infra.workspace import Workspace
 from . import recipe_arguments
 from .output import out, print_json, printable
 from .progress import RunProgress, duration
@@ -40,7 +42,10 @@ def print_result(result: RunResult) -> None:
         print_accuracy(name, stage.metrics)
     lines = [f"\nDone in {duration(result.seconds)}."]
     if models := [(name, stage) for name, stage in result.stages.items() if stage.record.makes == "model"]:
-        lines.append(f"Model `{models[-1][0]}`: {models[-1][1].path}")
+        name, stage = models[-1]
+        is_here = all((stage.path / file).exists() for file in stage.record.files)
+        place = stage.path if is_here else f"{redact(Workspace().store.shelf.url)}/artifacts/{stage.digest}"
+        lines.append(f"Model `{name}`: {place}")
     if result.registered:
         lines.append(f"Registered: {result.registered}")
     lines.append(

@@ -18,7 +18,7 @@ ENV LONGTHINK_VLLM_PYTHON=${VLLM:+/opt/vllm/bin/python}
 # psycopg2 lets the same image serve MLflow on Postgres.
 COPY . /src
 RUN python3 -m venv /opt/longthink \
-    && /opt/longthink/bin/pip install --no-cache-dir "/src[deepspeed]" psycopg2-binary
+    && /opt/longthink/bin/pip install --no-cache-dir "/src[deepspeed,s3]" psycopg2-binary
 
 RUN useradd --create-home longthink \
     && install -d -o longthink /workspace /mlflow

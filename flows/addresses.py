@@ -51,7 +51,11 @@ def open_workspace(home: Home) -> Workspace:
 
 def resolve(ref: str | Path, *, home: Home = None) -> Resolved:
     """A stage name means its newest output. A recipe or a run means its last stage."""
-    return find(str(ref), open_workspace(home))
+    workspace = open_workspace(home)
+    found = find(str(ref), workspace)
+    if workspace.store.damage(found.record) is None:  # the manifest is of use without the files
+        workspace.store.fetch(found.record, found.part)
+    return found
 
 
 def find(ref: str, workspace: Workspace, *, besides: str | None = None) -> Resolved:

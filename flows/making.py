@@ -35,6 +35,7 @@ from .workers import Workers
 
 _GRACE = 5.0  # seconds after a stop, for a stage with no training step to finish and save
 _OUT_OF_MEMORY = 137
+_WRITERS = ("model", "server")  # the inputs whose replies are remembered
 
 
 class Tracking(Protocol):
@@ -68,7 +69,9 @@ class Maker:
             for model in filter(None, (handed.on_hub for handed in inputs.values())):
                 log = self._workspace.runs.log_file(self._session.run, node.name)
                 model.download_aside(log, self._waiting(listen, f"Downloading {model.repo}."))
-            with self._share(self._planner.placement(node.name).need) as share:
+            self._fetch(inputs, shorter)
+            memo = self._workspace.memo if any(each.artifact.kind in _WRITERS for each in inputs.values()) else None
+            with self._share(self._planner.placement(node.name).need) as share, self._store.keeping_work(key, memo):
                 self._session.stage_began(node.name, key)
                 attempts, warning = itertools.count(1), None
                 while record is None:
@@ -81,6 +84,13 @@ class Maker:
                         node, warning = lighten(node, error, next(attempts))  # or it raises the error
         self._tracker.stage_made(record)
         return record, True
+
+    def _fetch(self, inputs: Mapping[str, Handed], shorter: Record | None) -> None:
+        for origin in (handed.origin for handed in inputs.values()):
+            if record := self._store.record(origin.record or "-"):
+                self._store.fetch(record, origin.part)
+        if shorter:
+            self._store.fetch(shorter)
 
     def _draft(
         self,

@@ -116,6 +116,7 @@ class Driver:
         due = [name for name in self._plan.stages if name not in self._results]
         if not due:
             return
+        self._workspace.store.check()
         workers = Workers(self._workspace.runs.root / self._session.run.id / "workers.log")
         self._maker = Maker(self._planner, self._session, self._tracker, workers)
         with PrefectServer(self._workspace) as server, closing(workers):

@@ -93,6 +93,9 @@ class Store:
     def is_evicted(self, record: Record) -> bool:
         return (self.root / "evicted" / record.digest).exists() and not self.path(record).exists()
 
+    def check(self) -> None:
+        """Raises if what a stage makes could not be stored, before any stage has spent its time."""
+
     def fetch(self, record: Record, part: str = "") -> None:
         """Makes sure that the files of an undamaged artifact, or of a part of it, are on this machine."""
 

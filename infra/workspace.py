@@ -7,6 +7,8 @@ from pathlib import Path
 from ..core.errors import InputError
 from .hashing import FileHashes
 from .runs import Run, Runs
+from .shared_store import SharedStore
+from .shelf import STORE_URL
 from .store import Store
 
 _USUAL_NAME = ".longthink"
@@ -33,7 +35,8 @@ class Workspace:
         if self.home.exists() and not self.home.is_dir():
             raise InputError(f"The workspace {self.home} is not a folder.", fix="Set LONGTHINK_HOME to a folder.")
         self.hashes = FileHashes(self.home / "hashes")
-        self.store = Store(self.home / "store", self.hashes)
+        root, url = self.home / "store", os.environ.get(STORE_URL)
+        self.store = SharedStore(root, self.hashes, url) if url else Store(root, self.hashes)
         self.runs = Runs(self.home / "runs")
 
     def for_worker(self, name: str) -> "Workspace":

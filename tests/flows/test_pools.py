@@ -1,22 +1,26 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import pytest
 
-from longthink.core import InputError, StageError
-from longthink.flows import collect_garbage, load_recipe, plan_recipe, run_recipe, trace_lineage
+from longthink.core import InputError, StageError, Stopped
+from longthink.flows import collect_garbage, load_recipe, plan_recipe, resolve, run_recipe, trace_lineage
+from longthink.flows.filling import fill_order
 from longthink.flows.keys import stage_ingredients
 from longthink.flows.parcels import Packer, unpack
 from longthink.flows.recipe_source import bundled_recipes
 from longthink.infra.mlflow_adapter import Mlflow
+from longthink.infra.orders import Orders
 from longthink.infra.processes import Child, free_port, wait_until_healthy
 from longthink.infra.workspace import Workspace
 from longthink.stages.kinds import find_stage
 from support.commands import Command, call, call_json, wait_until_gone, write_recipe
 from support.pools import new_pool, worker
+from support.s3 import s3_url  # noqa: F401
 from support.servers import wait_for
 from support.toy_stages import toy
 
@@ -95,6 +99,8 @@ def test_an_unknown_pool_stops_a_run_before_any_stage(home):
 
 @pytest.mark.slow
 def test_data_on_one_pool_and_training_on_another_make_one_lineage(home, tmp_path, monkeypatch, mlflow_client):
+    """Each has a workspace of its own, as on three machines."""
+    monkeypatch.setenv("LONGTHINK_STORE", str(tmp_path / "store"))
     data, gpu, port = new_pool("data"), new_pool("gpu"), free_port()
     stages = {
         "raw": {**write_sevens(tmp_path / "project"), "pool": data},
@@ -113,7 +119,7 @@ def test_data_on_one_pool_and_training_on_another_make_one_lineage(home, tmp_pat
             (tmp_path / "project").rename(tmp_path / "moved")  # so the worker has nothing but the store
 
     try:
-        with worker(data), worker(gpu):
+        with worker(data, LONGTHINK_HOME=tmp_path / "data"), worker(gpu, LONGTHINK_HOME=tmp_path / "gpu"):
             wait_until_healthy(server, f"{url}/health", "MLflow")
             result = run_recipe(recipe, on_event=listen)
             client = mlflow_client(url)
@@ -144,11 +150,17 @@ def test_data_on_one_pool_and_training_on_another_make_one_lineage(home, tmp_pat
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     here = run_recipe(tmp_path / "moved/pools.yaml", only="raw", overrides={"stages.raw.pool": None})
     assert (here.stages["raw"].key, here.stages["raw"].digest) == (raw.key, raw.digest)
-    assert "a copy of files for a worker" in [garbage.what for garbage in collect_garbage()]
+    assert not list(cold.path.glob("*.safetensors"))
+    assert list(resolve("cold").artifact.path.glob("*.safetensors"))
 
 
 @pytest.mark.slow
-def test_a_stage_outlives_its_driver_and_its_worker(home, tmp_path, capsys):
+@pytest.mark.parametrize("on_s3", [False, True], ids=["shared workspace", "s3"])
+def test_a_stage_outlives_its_driver_and_its_worker(on_s3, home, tmp_path, capsys, monkeypatch, request):
+    homes = [tmp_path / "first", tmp_path / "second"] if on_s3 else [home, home]
+    if on_s3:
+        monkeypatch.setenv("LONGTHINK_STORE", request.getfixturevalue("s3_url"))
+        monkeypatch.setenv("LONGTHINK_WORKER_TIMEOUT", "12")
     pool, steps = new_pool("gpu"), tmp_path / "steps"
     recipe = write_recipe(tmp_path / "long.yaml", {"long": toy("tally", steps=str(steps), pool=pool)})
 
@@ -158,7 +170,7 @@ def test_a_stage_outlives_its_driver_and_its_worker(home, tmp_path, capsys):
     def starts():
         return [int(line) for line in steps.read_text().split()] if steps.exists() else []
 
-    with worker(pool) as first:
+    with worker(pool, LONGTHINK_HOME=homes[0]) as first:
         with Command("run", recipe) as killed:
             wait_for(lambda: (starts() and stage()["progress"]) or killed.poll() is not None)
             assert killed.poll() is None, killed.stderr.read()
@@ -168,7 +180,7 @@ def test_a_stage_outlives_its_driver_and_its_worker(home, tmp_path, capsys):
         assert "long  from step 0" in call(capsys, "logs")[1]
         assert collect_garbage(days=0) == []
 
-        with Command("run", recipe) as driver, worker(pool) as second:
+        with Command("run", recipe) as driver, worker(pool, LONGTHINK_HOME=homes[1]) as second:
             assert any("Joining it on the worker" in line for line in driver.stderr)
             assert starts() == [0]
             processes = first.descendants()
@@ -178,20 +190,55 @@ def test_a_stage_outlives_its_driver_and_its_worker(home, tmp_path, capsys):
             assert starts()[1] > 0
             wait_for(lambda: f"long  from step {starts()[1]}" in call(capsys, "logs")[1])
 
+            processes, death = second.descendants(), "has been silent for 12 seconds" if on_s3 else "died"
+            assert any(f"{death}. The stage goes back to the pool." in line for line in driver.stderr)
+            if on_s3:
+                second.terminate()
+                assert any("had to leave. The stage goes back to the pool." in line for line in driver.stderr)
+                assert any("Waiting for a worker" in line for line in driver.stderr)
             assert call(capsys, "stop")[:2] == (0, "Stopped `long`.\n")
-            errors = driver.communicate()[1]
-            assert "died. The stage goes back to the pool." in errors
-            assert "stage `long`: Stopped and saved." in errors
-            wait_for(lambda: sorted(run["state_type"] for run in flow_runs(pool)) == ["CANCELLED", "CRASHED"])
-            processes = second.descendants()
-            second.terminate()
+            assert f"stage `long`: {'Stopped.' if on_s3 else 'Stopped and saved.'}" in driver.stderr.read()
+            states = ["CANCELLED", "CRASHED", *["CRASHED"] * on_s3]
+            wait_for(lambda: sorted(run["state_type"] for run in flow_runs(pool)) == states, 60)
+            if not on_s3:
+                second.terminate()
             assert second.wait() == 0
             wait_until_gone(processes)
 
     Path(f"{steps}.enough").touch()
     assert run_recipe(recipe, overrides={"stages.long.pool": None}).stages["long"].metrics["first"] > starts()[1]
+    assert "a copy of files for a worker" in [each.what for each in collect_garbage(home=homes[0])]
+
+
+@pytest.mark.slow
+def test_a_stage_with_no_driver_can_be_stopped_and_a_worker_refuses_what_it_would_get_wrong(home, tmp_path, capsys):
+    pool, steps = new_pool("gpu"), tmp_path / "steps"
+    api_post("work_pools/", {"name": pool, "type": "process"})
+    recipe = write_recipe(tmp_path / "long.yaml", {"long": toy("tally", steps=str(steps), pool=pool)})
+    with Command("run", recipe) as killed:
+        assert any("Waiting for a worker" in line for line in killed.stderr)
+    asked, orders = flow_runs(pool)[0]["parameters"], Orders(Workspace().store)
+    assert call_json(capsys, "status")["runs"][0]["stages"]["long"]["status"] == "waiting"
+
+    with ThreadPoolExecutor() as threads:
+        filling = threads.submit(fill_order, asked["key"], asked["order"], asked["store"], None)
+        wait_for(lambda: steps.exists() or filling.done())
+        assert call(capsys, "stop")[:2] == (0, "Stopped `long`.\n")
+    with pytest.raises(Stopped, match="Stopped and saved"):
+        filling.result()
+
+    order = orders.current(asked["key"])
+    orders.place(order.model_copy(update={"id": "other", "settings": {**order.settings, "seed": 1}}))
+    with pytest.raises(InputError, match="would make something else: seed: 0 → 1"):
+        fill_order(asked["key"], "other", asked["store"], None)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match=f"The driver's is {home}"):
+        patch.setenv("LONGTHINK_HOME", str(tmp_path / "elsewhere"))
+        fill_order(asked["key"], "other", asked["store"], None)
+
+
+def api_post(path, body):
+    return httpx.post(f"{os.environ['PREFECT_API_URL']}/{path}", json=body, trust_env=False).raise_for_status().json()
 
 
 def flow_runs(*pools):
-    query = {"work_pools": {"name": {"any_": pools}}}
-    return httpx.post(f"{os.environ['PREFECT_API_URL']}/flow_runs/filter", json=query, trust_env=False).json()
+    return api_post("flow_runs/filter", {"work_pools": {"name": {"any_": pools}}})

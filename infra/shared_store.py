@@ -1,0 +1,125 @@
+"""A store whose source of truth is a URL. The workspace is its cache, and has the same layout.
+
+An artifact's manifest goes up after its files, and a key after its record, so a kill leaves nothing that looks whole.
+"""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from ..core.errors import InputError, StageError
+from .files import hold_lock, link_or_copy, write_atomically
+from .hashing import FileHashes
+from .records import FORMAT, MANIFEST, MODEL_CARD, Record, check_format
+from .shelf import STORE_URL, Shelf
+from .store import EVENTS, OUTPUT, Store
+from .work_backup import backed_up
+
+_WEIGHTS = ".safetensors"  # these are downloaded only when a stage, or `resolve`, needs them
+
+
+class SharedStore(Store):
+    def __init__(self, root: Path, hashes: FileHashes, url: str) -> None:
+        super().__init__(root, hashes)
+        if "://" not in url and not Path(url).is_absolute():  # a worker's stages start in another folder
+            raise InputError(f"{STORE_URL} cannot be `{url}`.", fix="Give a URL, or a folder's absolute path.")
+        if "://" not in url and Path(url).resolve() == root:
+            raise InputError(f"{STORE_URL} is the workspace's own store.", fix="Unset it, or name another folder.")
+        self.shelf = Shelf(url)
+
+    def check(self) -> None:
+        found = self.shelf.text("format") or ""
+        check_format(int(found) if found.isdigit() else None, Path(STORE_URL))
+        self.shelf.write("format", str(FORMAT))
+
+    def record(self, record_id: str) -> Record | None:
+        if (record := super().record(record_id)) or not record_id.isalnum():
+            return record
+        if (manifest := self.shelf.text(f"records/{record_id}/{MANIFEST}")) is None:
+            return None
+        for name in (EVENTS, OUTPUT):
+            self.shelf.download(f"records/{record_id}/{name}", self.root / "records" / record_id / name)
+        write_atomically(self.root / "records" / record_id / MANIFEST, manifest)
+        return super().record(record_id)
+
+    def records(self) -> list[Record]:
+        for record_id in {name.partition("/")[0] for name in self.shelf.sizes("records")}:
+            if not (self.root / "records" / record_id / MANIFEST).exists():
+                self.record(record_id)
+        return super().records()
+
+    def newest(self, key: str) -> Record | None:
+        """A record that only this workspace has still counts. It goes up when a worker needs it."""
+        return self.record(self.shelf.text(f"keys/{key}") or "-") or super().newest(key)
+
+    def longest_shorter(self, family: str, length: int) -> Record | None:
+        for key in self.shelf.sizes(f"families/{family}"):
+            write_atomically(self.root / "families" / family / key, "")
+        return super().longest_shorter(family, length)
+
+    def damage(self, record: Record) -> str | None:
+        """Where it finds none, all but the weights are on this machine."""
+        fault = self._damage_here(record)
+        if fault is None or not self._is_shelved(record):
+            return fault
+        return self._download(record, [name for name in record.files if not name.endswith(_WEIGHTS)])
+
+    def fetch(self, record: Record, part: str = "") -> None:
+        names = [name for name in record.files if not part or name.startswith(f"{part}/")]
+        if self._damage_here(record) and (fault := self._download(record, names)):
+            raise StageError(f"`{record.stage}`: {fault}.", fix=f"Run the recipe `{record.recipe}` to make it again.")
+
+    def commit(self, record: Record, out: Path, *, card: str | None, logs: Mapping[str, str]) -> None:
+        super().commit(record, out, card=card, logs=logs)
+        self.publish(record)
+        self.shelf.write(f"keys/{record.key}", record.id)
+
+    def publish(self, record: Record) -> None:
+        if not self._is_shelved(record):
+            if fault := self._damage_here(record):
+                raise StageError(f"`{record.stage}`: {fault}.", fix="Run again to make it again.")
+            for name in [*record.files, *self._card(record), MANIFEST]:
+                self.shelf.upload(self.path(record) / name, f"artifacts/{record.digest}/{name}")
+        if MANIFEST not in self.shelf.sizes(f"records/{record.id}"):
+            for name in (EVENTS, OUTPUT, MANIFEST):
+                if (file := self.record_folder(record) / name).exists():
+                    self.shelf.upload(file, f"records/{record.id}/{name}")
+        if record.family:
+            self.shelf.write(f"families/{record.family}/{record.key}", "")
+        if self.shelf.read(f"keys/{record.key}") is None:
+            self.shelf.write(f"keys/{record.key}", record.id)
+
+    def keeping_work(self, key: str, memo: Path | None) -> AbstractContextManager[None]:
+        return backed_up(self.shelf, self.work_folder(key), memo)
+
+    def _card(self, record: Record) -> Iterator[str]:
+        if record.makes == "model" and (self.path(record) / MODEL_CARD).exists():
+            yield MODEL_CARD
+
+    def _is_shelved(self, record: Record) -> bool:
+        sizes = self.shelf.sizes(f"artifacts/{record.digest}")
+        return MANIFEST in sizes and all(sizes.get(name) == file.size for name, file in record.files.items())
+
+    def _download(self, record: Record, names: list[str]) -> str | None:
+        """What is wrong with the shared copy, if anything."""
+        folder, shelved = self.path(record), f"artifacts/{record.digest}"
+        with hold_lock(self.lock_file(f"artifact-{record.digest}")):
+            if not (folder / MANIFEST).exists():  # first, so that every file is newer than it and gets checked
+                shutil.rmtree(folder, ignore_errors=True)
+                self.shelf.download(f"{shelved}/{MANIFEST}", folder / MANIFEST)
+            if record.makes == "model" and not (folder / MODEL_CARD).exists():
+                self.shelf.download(f"{shelved}/{MODEL_CARD}", folder / MODEL_CARD)
+            have: dict[str, Path] = {}  # the final weights are also those of the last checkpoint
+            for name in names:
+                path, sha256 = folder / name, record.files[name].sha256
+                if not (path.is_file() and self._hashes.file(path) == sha256):
+                    path.unlink(missing_ok=True)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    if sha256 in have:
+                        link_or_copy(have[sha256], path)
+                    elif not self.shelf.download(f"{shelved}/{name}", path, sha256):
+                        self.shelf.remove(f"{shelved}/{MANIFEST}")  # so that every machine knows of it
+                        return f"{name} in its shared artifact was altered or lost"
+                have[sha256] = path
+        return None
