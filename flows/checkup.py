@@ -19,6 +19,7 @@ from ..core.errors import InputError, LongthinkError
 from ..infra import mlflow_adapter
 from ..infra.machine import Machine
 from ..infra.secrets import redact
+from ..infra.shelf import STORE_URL
 from ..infra.versions import VLLM_PYTHON, version_in
 from ..infra.workspace import Workspace
 from . import prefect_server
@@ -47,9 +48,15 @@ def run_checkup(*, home: Home = None) -> list[Finding]:
         *([_try("vLLM", lambda: _vllm(python), "warning")] if (python := os.environ.get(VLLM_PYTHON)) else []),
         _try("sandbox", _sandbox, "warning"),
         _disk(workspace),
+        *([_try("store", lambda: _store(workspace), "failed")] if os.environ.get(STORE_URL) else []),
         _try("MLflow", lambda: _mlflow(workspace), "failed"),
         _try("Prefect", lambda: _prefect(workspace), "failed"),
     ]
+
+
+def _store(workspace: Workspace) -> str:
+    workspace.store.check()
+    return f"{workspace.store.shelf.url} can be read and written"
 
 
 def _try(subject: str, check: Callable[[], str], otherwise: Literal["warning", "failed"]) -> Finding:

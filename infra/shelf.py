@@ -54,10 +54,11 @@ class Shelf:
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Of every file below `folder`, by its name from there."""
-        top = self._path(folder)
+        top = f"{self._path(folder)}/"
         with self._explained(), contextlib.suppress(FileNotFoundError):
-            found = self._files.find(top, detail=True)
-            return {path.removeprefix(f"{top}/"): facts["size"] for path, facts in found.items()}
+            found = self._files.find(top.rstrip("/"), detail=True)
+            files = [path for path in found if path.startswith(top) and not path.endswith("/")]  # S3 may list folders
+            return {path.removeprefix(top): found[path]["size"] for path in files}
         return {}
 
     def remove(self, name: str) -> None:
