@@ -52,7 +52,8 @@ def fill_order(key: str, order_id: str, drivers_store: str, flow_run: str | None
     order = orders.current(key)
     if order is None:
         raise InputError(
-            f"The worker {name} finds no order in its store, {redact(workspace.store.shelf.url)}.",
+            f"The worker {name} finds no order in {redact(workspace.store.shelf.url)}. "
+            "It was withdrawn, or that is another store.",
             fix=f"The driver's is {drivers_store}. Give both the same LONGTHINK_HOME, or the same {STORE_URL}.",
         )
     if order.id != order_id:

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from ..core.errors import InputError, StageError, Stopped
 from ..infra.events import Event
 from ..infra.files import hold_lock
-from ..infra.orders import News, Order, OrderedInput, Orders, Outcome, Pulse
+from ..infra.orders import News, Note, Order, OrderedInput, Orders, Outcome, Pulse
 from ..infra.records import Record
 from ..infra.runs import AT_ONCE
 from ..infra.shelf import Unavailable
@@ -235,7 +235,8 @@ class _Follower:
     def _send_notes(self, order: Order, sent: dict[str, str]) -> None:
         stop = (AT_ONCE if self._session.is_hurried else "") if self._session.stopped_for() else None
         mlflow_run = self._tracker.run_of(self.tracked) if self.tracked else None
-        for name, text in (("stop", stop), ("mlflow_run", mlflow_run)):
+        notes: dict[Note, str | None] = {"stop": stop, "mlflow_run": mlflow_run}
+        for name, text in notes.items():
             if text is not None and sent.get(name) != text:
                 self._orders.set_note(order, name, text)
                 sent[name] = text

@@ -89,9 +89,10 @@ def serve_pool(
         if not team_server():
             settings["PREFECT_HOME"] = str(folder)
         options = ["--pool", pool, "--type", "process", "--name", name, "--limit", limit, "--install-policy", "never"]
-        worker = Child(
-            python_module("prefect", "worker", "start", *options), folder / "worker.log", settings, cwd=folder
-        )
+        command = python_module("prefect", "worker", "start", *options)
+        # Prefect ends its worker by SIGINT, which a script's background job ignores. A handler is not inherited.
+        with on_stop_signal(lambda _: None):
+            worker = Child(command, folder / "worker.log", settings, cwd=folder)
         with contextlib.closing(worker):
             try:
                 yield Servers(redact(server.page), None, server, {"The worker": worker})

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +26,10 @@ from support.servers import wait_for
 from support.toy_stages import toy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+IN_PLACE_OF_S3 = pytest.mark.skipif(
+    bool(shutil.which("weed")) and not os.environ.get("LONGTHINK_TEST_BOTH_STORES"),
+    reason="it takes a minute, and runs on S3 here; set LONGTHINK_TEST_BOTH_STORES=1 for both",
+)
 
 
 def write_sevens(folder):
@@ -155,7 +160,7 @@ def test_data_on_one_pool_and_training_on_another_make_one_lineage(home, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("on_s3", [False, True], ids=["shared workspace", "s3"])
+@pytest.mark.parametrize("on_s3", [pytest.param(False, marks=IN_PLACE_OF_S3), True], ids=["shared workspace", "s3"])
 def test_a_stage_outlives_its_driver_and_its_worker(on_s3, home, tmp_path, capsys, monkeypatch, request):
     homes = [tmp_path / "first", tmp_path / "second"] if on_s3 else [home, home]
     if on_s3:
@@ -203,6 +208,7 @@ def test_a_stage_outlives_its_driver_and_its_worker(on_s3, home, tmp_path, capsy
             if not on_s3:
                 second.terminate()
             assert second.wait() == 0
+            assert "stopped!" in (homes[1] / "prefect/worker.log").read_text()  # and was not killed in the end
             wait_until_gone(processes)
 
     Path(f"{steps}.enough").touch()
