@@ -1,11 +1,14 @@
 """The folder that holds all state: `LONGTHINK_HOME`, or `./.longthink`."""
 
+import copy
 import os
 from pathlib import Path
 
 from ..core.errors import InputError
 from .hashing import FileHashes
-from .runs import Runs
+from .runs import Run, Runs
+from .shared_store import SharedStore
+from .shelf import STORE_URL
 from .store import Store
 
 _USUAL_NAME = ".longthink"
@@ -32,8 +35,20 @@ class Workspace:
         if self.home.exists() and not self.home.is_dir():
             raise InputError(f"The workspace {self.home} is not a folder.", fix="Set LONGTHINK_HOME to a folder.")
         self.hashes = FileHashes(self.home / "hashes")
-        self.store = Store(self.home / "store", self.hashes)
+        root, url = self.home / "store", os.environ.get(STORE_URL)
+        self.store = SharedStore(root, self.hashes, url) if url else Store(root, self.hashes)
         self.runs = Runs(self.home / "runs")
+
+    def for_worker(self, name: str) -> "Workspace":
+        """With a diary of its own, so that a stage that a worker serves does not show as a second run."""
+        workspace = copy.copy(self)
+        workspace.runs = Runs(self.home / "served" / name)
+        return workspace
+
+    def being_served(self) -> list[Run]:
+        """The one-stage runs of this workspace's live workers."""
+        diaries = [Runs(folder) for folder in self.home.glob("served/*")]
+        return [run for runs in diaries for run in runs.newest_first() if runs.is_alive(run)]
 
     @property
     def memo(self) -> Path:
