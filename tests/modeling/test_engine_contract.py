@@ -13,7 +13,7 @@ from longthink.modeling.engines.base import Engine, LoopStop, Request, generate
 from longthink.modeling.engines.opening import open_engine
 from longthink.modeling.yarn import apply_yarn
 from support.models import save_tiny_model
-from support.vllm import ON_CPU, on_gpus, vllm_resources
+from support.vllm_build import ON_CPU, on_gpus, vllm_resources
 
 WIDTH, WINDOW = 128, 512  # vLLM's narrowest attention head is 32 wide
 LONG = tuple(7 * place % 250 for place in range(300))  # past the window before YaRN, and two blocks of prefix cache

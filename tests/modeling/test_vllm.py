@@ -22,7 +22,7 @@ from longthink.modeling.hardware import Hardware
 from longthink.stages import Context
 from support.models import save_tiny_model
 from support.training import FORMAT, model_at
-from support.vllm import ON_CPU, on_gpus, vllm_resources
+from support.vllm_build import ON_CPU, on_gpus, vllm_resources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM needs Linux")
 

@@ -8,7 +8,7 @@ import pytest
 from support.models import save_tiny_model
 from support.on_ranks import job, run_on_ranks
 from support.training import FORMAT, RL, Run, model_at, problems_at, run_stage, toy_problems
-from support.vllm import ON_CPU, on_gpus, vllm_resources
+from support.vllm_build import ON_CPU, on_gpus, vllm_resources
 
 LETTERS = """
 def share(problem, response, verdict):
