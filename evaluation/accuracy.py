@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ..core.measures import pass_at_k
 from .samples import Sample, by_problem, estimate, judged
-from .statistics import mean, pass_at_k
+from .statistics import mean
 
 HEADLINE = (
     *("accuracy", "interval", "truncated", "accuracy_when_finished", "partial_credit", "mean_tokens"),
@@ -29,10 +30,6 @@ def headline(samples: Sequence[Sample]) -> dict[str, Any]:
         "unjudged": len(generated) - len(scored),
         "skipped": len(samples) - len(generated),
     }
-
-
-def default_ks(samples: int) -> list[int]:
-    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
 
 
 def pass_curve(samples: Sequence[Sample], ks: Sequence[int]) -> list[dict[str, Any]]:

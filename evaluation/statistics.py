@@ -26,13 +26,6 @@ def mean(values: Sequence[float]) -> float:
     return math.fsum(values) / len(values)
 
 
-def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that `k` of these samples, drawn without replacement, hold a right one. Unbiased."""
-    if not 1 <= k <= samples:
-        raise ValueError(f"pass@{k} cannot be estimated from {samples} samples.")
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
 def standard_error(scores: Sequence[float], clusters: Sequence[Hashable] | None = None) -> float | None:
     """Of the mean score. Problems with one value in `clusters` count as a single draw."""
     units = _units(scores, clusters)

@@ -2,11 +2,11 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from ..core.measures import count_ngrams, loops
 from .samples import Sample, by_problem, summarise
 from .statistics import mean
 
@@ -47,7 +47,6 @@ _CUES = {
 }
 BEHAVIOURS = tuple(_CUES)
 
-LOOP_WORDS, LOOP_TIMES = 20, 4
 FOREIGN_SHARE = 0.05
 
 
@@ -64,12 +63,8 @@ def count_behaviours(response: str) -> dict[str, int]:
 
 def repeated_share(response: Sequence[str], n: int = 4) -> float:
     """The share of n-grams that came earlier in the same response."""
-    grams = _ngrams(response, n)
+    grams = count_ngrams(response, n)
     return 1 - len(grams) / grams.total() if grams else 0.0
-
-
-def loops(response: Sequence[str]) -> bool:
-    return any(times >= LOOP_TIMES for times in _ngrams(response, LOOP_WORDS).values())
 
 
 def foreign_share(response: str, question: str) -> float:
@@ -112,10 +107,6 @@ def _measure(sample: Sample) -> dict[str, float]:
         "foreign": foreign,
         "mixed": foreign > FOREIGN_SHARE,
     }
-
-
-def _ngrams(sequence: Sequence[str], n: int) -> Counter[tuple[str, ...]]:
-    return Counter(zip(*(sequence[start:] for start in range(n)), strict=False))
 
 
 def _scripts(text: str) -> list[str]:

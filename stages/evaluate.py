@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from ..core.measures import default_ks
 from ..core.settings import ModelRef
-from ..evaluation.accuracy import default_ks
 from ..evaluation.diversity import MOST_SAMPLES, Similarities, diversity, word_similarities
 from ..evaluation.length import window_of
 from ..evaluation.measures import flat_metrics, measure

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from ..core.errors import StageError
 from ..core.generation import Chat, Reply, Sampling
+from ..core.measures import loops
 from ..core.problem import Problem, Verdict
 from ..core.prompt_format import PromptFormat
 from ..core.seeds import derive_seed
@@ -14,7 +15,6 @@ from ..verifiers.settings import VerifierSettings
 from .base import Inputs, Metrics, Stage, StageConfig
 from .context import Context
 
-_LOOP_WORDS, _LOOP_TIMES = 20, 4
 _MOST_GARBLED = 0.05
 
 
@@ -85,7 +85,6 @@ def run(config: RejectionSampleConfig, inputs: Inputs, context: Context) -> Metr
 
 
 def _fault(reply: Reply, verdict: Verdict, prompt_format: PromptFormat, config: RejectionSampleConfig) -> str | None:
-    from ..training.rl.reward_formulas import loops
     from ..verifiers.language import garbled_share
 
     reasoning, conclusion = prompt_format.split(reply.text)
@@ -98,7 +97,7 @@ def _fault(reply: Reply, verdict: Verdict, prompt_format: PromptFormat, config: 
         return "malformed"
     if config.require_reasoning and not reasoning:
         return "no_reasoning"
-    if loops(reply.text.split(), _LOOP_WORDS, _LOOP_TIMES):
+    if loops(reply.text.split()):
         return "repetitive"
     if config.language and garbled_share(reply.text, config.language) > _MOST_GARBLED:
         return "mixed_language"

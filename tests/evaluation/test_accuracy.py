@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from longthink.evaluation.accuracy import HEADLINE, default_ks, headline, pass_curve
+from longthink.core.measures import default_ks
+from longthink.evaluation.accuracy import HEADLINE, headline, pass_curve
 from longthink.evaluation.length import by_length
 from support.evaluation import sample, samples_of
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from longthink.evaluation.text import count_behaviours, foreign_share, loops, repeated_share, text_measures, words
+from longthink.core.measures import loops
+from longthink.evaluation.text import count_behaviours, foreign_share, repeated_share, text_measures, words
 from support.evaluation import sample
 
 

@@ -1,10 +1,10 @@
 """Metrics of a rollout and of a validation."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
+from ...core.measures import default_ks, pass_at_k
 from ...core.trajectory import Group
 from .reward_formulas import repeated_tokens
 from .rollout import Rollout
@@ -58,6 +58,6 @@ def validation_metrics(groups: Sequence[Group], samples: int) -> dict[str, float
         "truncated": [r.truncated for r in responses],
         "unjudged": [r.unjudged for r in responses],
     }
-    for k in sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1}):
-        means[f"pass_at_{k}"] = [1 - math.comb(n - right, k) / math.comb(n, k) for n, right in counts if n >= k]
+    for k in default_ks(samples)[1:]:  # pass@1 is the accuracy
+        means[f"pass_at_{k}"] = [pass_at_k(n, right, k) for n, right in counts if n >= k]
     return {f"validation/{name}": fmean(values) for name, values in means.items() if values}

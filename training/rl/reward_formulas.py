@@ -1,7 +1,6 @@
 """The papers' reward terms, as plain functions."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 from .reward_settings import CosineReward, LengthReward, PerplexityBonus
@@ -41,11 +40,6 @@ def repeated_tokens(ids: Sequence[int], size: int) -> list[bool]:
             marked_until = start + size
         seen.add(gram)
     return repeated
-
-
-def loops(ids: Sequence[int] | Sequence[str], size: int, times: int) -> bool:
-    counts = Counter(tuple(ids[start : start + size]) for start in range(len(ids) - size + 1))
-    return max(counts.values(), default=0) >= times
 
 
 def process_score(steps: Sequence[bool], gold_steps: int) -> float:

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from ...core.errors import StageError
 from ...core.generation import ModelOpener
+from ...core.measures import loops
 from ...core.prompt_format import PromptFormat
 from ...core.resources import Resources
 from ...core.trajectory import Trajectory
@@ -129,6 +130,6 @@ class Rewarder:
 def _is_bad_text(response: Trajectory, settings: BadTextPenalty) -> bool:
     return (
         response.truncated
-        or formulas.loops(response.token_ids, settings.ngram, settings.times)
+        or loops(response.token_ids, settings.ngram, settings.times)
         or garbled_share(response.text, settings.language) > settings.garbled
     )
