@@ -7,6 +7,13 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from .settings import Settings
 
+# What modeling/ does with a device, which `plan` has to know without torch.
+HEAD_CHUNK = {"cpu": 12_000_000, "cuda": 256_000_000}  # logits that are computed at once
+ZERO_BUCKET = 200_000_000  # gradients that are reduced at once, at most
+VLLM_FROM_PARAMETERS = 20_000_000  # a smaller model is done before vLLM has started
+# The MLPs of mixtures of experts are laid out differently from one `transformers` release to the next.
+LIGER_ARCHITECTURES = {"llama", "mistral", "qwen2", "qwen3"}
+
 
 class EngineResources(Settings):
     """What generates the samples. All but `kind` concern vLLM alone."""
@@ -47,6 +54,9 @@ class EngineResources(Settings):
     def needs_vllm(self) -> bool:
         """Whether the in-process engine could not honour these settings."""
         return self.kind == "vllm" or self.gpus > 0 or self.tensor_parallel * (self.replicas or 1) > 1
+
+    def memory_share(self, *, beside_trainer: bool) -> float:
+        return self.gpu_memory or (0.4 if beside_trainer else 0.85)
 
 
 class Resources(Settings):
@@ -90,3 +100,7 @@ class Resources(Settings):
         if trains:
             return self.ranks + self.engine.gpus
         return self.engine.gpus or self.engine.tensor_parallel * (self.engine.replicas or 1)
+
+
+def zero_stage(resources: Resources) -> int | None:
+    return resources.zero or (3 if resources.ranks > 1 else None)

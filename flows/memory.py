@@ -6,16 +6,13 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from ..core.resources import Resources
+from ..core.resources import HEAD_CHUNK, LIGER_ARCHITECTURES, VLLM_FROM_PARAMETERS, ZERO_BUCKET, Resources, zero_stage
+from ..infra.versions import VLLM_PYTHON
 from .model_shape import Shape
 
 _FP32, _BF16 = 4, 2
 _RUNTIME = {"cpu": 550_000_000, "gpu": 1_500_000_000}  # Python with its libraries; CUDA's context and workspaces
-_HEAD_CHUNK = {"cpu": 12_000_000, "gpu": 256_000_000}  # logits, as in modeling/token_head.py
-_BUCKET = 200_000_000  # as in modeling/backends/zero.py
 _KEPT_GATHERED = 1_000_000_000  # DeepSpeed's default `stage3_max_reuse_distance`, in parameters
-_VLLM_FROM_PARAMETERS = 20_000_000
-_LIGER = ("llama", "mistral", "qwen2", "qwen3")
 USABLE = 0.92  # of a device; the rest is left for what the allocator cannot reuse
 
 
@@ -65,13 +62,13 @@ def phases(work: Work, resources: Resources, device: Device) -> dict[str, Phase]
     size = _BF16 if resources.precision == "bf16" or (resources.precision == "auto" and device.is_gpu) else _FP32
     state = _state(work, resources, device) if work.trained else {}
     # Plain torch frees the gradients after each step, and ZeRO keeps their buffers.
-    resting = {part: held for part, held in state.items() if part != "gradients" or _zero(resources)}
+    resting = {part: held for part, held in state.items() if part != "gradients" or zero_stage(resources)}
     found: dict[str, dict[str, int]] = {}
     beside_update, vllm = {}, {}
     if work.sampled and uses_vllm(work, resources, device):
         engine = resources.engine
         shares_gpus = bool(work.trained) and not engine.gpus
-        share = device.memory and int(device.memory * (engine.gpu_memory or (0.4 if shares_gpus else 0.85)))
+        share = device.memory and int(device.memory * engine.memory_share(beside_trainer=shares_gpus))
         least = {
             "engine": size * shape.parameters // engine.tensor_parallel,
             "kv cache": _cache_of_one(work, size) // min(engine.tensor_parallel, shape.key_heads),
@@ -86,7 +83,7 @@ def phases(work: Work, resources: Resources, device: Device) -> dict[str, Phase]
         beside_update = {part: engine[part] for part in ("engine", "kv cache")[: 1 + work.samples_while_training]}
     if work.trained:
         found["update"] = {**state, **beside_update, **_passes(work, resources, device, size)}
-        if _zero(resources) == 3:  # the last layers stay whole from the forward pass to the backward one
+        if zero_stage(resources) == 3:  # the last layers stay whole from the forward pass to the backward one
             found["update"]["buffers"] += _FP32 * min(shape.parameters, _KEPT_GATHERED)
     room = device.memory and int(device.memory * USABLE)
     listed = {name: {part: held for part, held in parts.items() if held} for name, parts in found.items()}
@@ -97,15 +94,15 @@ def uses_vllm(work: Work, resources: Resources, device: Device) -> bool:
     engine = resources.engine
     if not device.is_gpu or engine.kind == "local":
         return False
-    found = os.environ.get("LONGTHINK_VLLM_PYTHON") or _is_installed("vllm")
-    return bool(engine.needs_vllm or engine.python or (found and work.shape.parameters >= _VLLM_FROM_PARAMETERS))
+    found = os.environ.get(VLLM_PYTHON) or _is_installed("vllm")
+    return bool(engine.needs_vllm or engine.python or (found and work.shape.parameters >= VLLM_FROM_PARAMETERS))
 
 
 def host_memory(work: Work, resources: Resources, ranks_here: int) -> int:
     """On the first machine of a stage that trains on GPUs: while its ranks load, or while the first one saves."""
     offloaded = 4 * _FP32 * work.trained * (1 + work.critic) * ranks_here // resources.ranks
     passing = _FP32 * max(work.shape.parameters * ranks_here, 2 * work.trained)
-    return passing + (offloaded if resources.offload and _zero(resources) else 0)
+    return passing + (offloaded if resources.offload and zero_stage(resources) else 0)
 
 
 @cache
@@ -113,12 +110,8 @@ def _is_installed(module: str) -> Any:
     return find_spec(module)
 
 
-def _zero(resources: Resources) -> int:
-    return resources.zero or (3 if resources.ranks > 1 else 0)
-
-
 def _state(work: Work, resources: Resources, device: Device) -> dict[str, int]:
-    shape, zero, trained = work.shape, _zero(resources), _FP32 * work.trained
+    shape, zero, trained = work.shape, zero_stage(resources), _FP32 * work.trained
     shard = trained // resources.ranks
     offloads = resources.offload and device.is_gpu
     state = {"weights": _FP32 * shape.parameters, "gradients": trained, "optimizer": 2 * trained}
@@ -126,7 +119,7 @@ def _state(work: Work, resources: Resources, device: Device) -> dict[str, int]:
         # Beside Adam's moments, ZeRO keeps a master copy of its shard, and flattens the shard's gradient for a step.
         state["optimizer"] = 0 if offloads else 4 * shard
         state["gradients"] = trained if zero == 1 else 0 if offloads else shard
-        state["buffers"] = _FP32 * min(shape.parameters, _BUCKET)
+        state["buffers"] = _FP32 * min(shape.parameters, ZERO_BUCKET)
     if zero == 3:
         state["weights"] //= resources.ranks
         state["buffers"] += 2 * _FP32 * max(shape.embedding, shape.parameters // shape.layers)  # and their gradient
@@ -147,7 +140,7 @@ def _passes(work: Work, resources: Resources, device: Device, size: int) -> dict
         activations = tokens * (shape.layers + 1) * layer
     logits = tokens * shape.vocabulary
     if shape.packs:
-        chunk = min(logits, _HEAD_CHUNK[device.name])
+        chunk = min(logits, HEAD_CHUNK["cuda" if device.is_gpu else "cpu"])
         head = 2 * _FP32 * chunk + (_FP32 + size) * min(logits - chunk, chunk)  # the last chunk's are still held
     else:
         head = 5 * _FP32 * logits
@@ -160,7 +153,7 @@ def _layer_bytes(shape: Shape, size: int, *, has_liger: bool) -> int:
     """What autograd saves of one token in one layer. The residual stream is always float32."""
     width, query, key = shape.width, shape.query_width, shape.key_width
     head_norms = 2 * (query + key) * _FP32 if shape.model_type.startswith("qwen3") else 0
-    fused = has_liger and shape.model_type in _LIGER
+    fused = has_liger and shape.model_type in LIGER_ARCHITECTURES
     norms, mlp = _FP32 * width * (2 if fused else 4), size * shape.inner * (3 if fused else 4)
     if size == _FP32:
         return norms + head_norms + mlp + size * (2 * width + 3 * query + 2 * key)

@@ -4,14 +4,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-# The MLPs of mixtures of experts are laid out differently from one `transformers` release to the next.
-_ARCHITECTURES = {"llama", "mistral", "qwen2", "qwen3"}
+from ..core.resources import LIGER_ARCHITECTURES
 
 
 def use_liger_if_installed(model: Any) -> None:
     """Changes this model's modules alone. Liger's own helper would patch the classes, and so the engine's model too."""
     if (
-        model.config.model_type not in _ARCHITECTURES
+        model.config.model_type not in LIGER_ARCHITECTURES
         or model.config.hidden_act != "silu"
         or not find_spec("liger_kernel")
     ):

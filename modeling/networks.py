@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..core.resources import Resources
+from ..core.resources import Resources, zero_stage
 from .backends.ulysses import SequenceGroup
-from .backends.world import zero_stage
 from .hardware import Hardware
 from .liger import use_liger_if_installed
 from .matmul import train_through_onednn

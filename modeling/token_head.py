@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.resources import HEAD_CHUNK
 from .matmul import linear, weight_gradient
-
-_CHUNK_ELEMENTS = {"cpu": 12_000_000, "cuda": 256_000_000}
 
 
 def _log_softmax(states: Tensor, weight: Tensor, temperature: float) -> Tensor:
@@ -16,7 +15,7 @@ def _log_softmax(states: Tensor, weight: Tensor, temperature: float) -> Tensor:
 
 
 def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(_CHUNK_ELEMENTS[states.device.type] // len(weight), 1)
+    rows = max(HEAD_CHUNK[states.device.type] // len(weight), 1)
     return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 

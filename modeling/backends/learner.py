@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.resources import Resources
+from ...core.resources import Resources, zero_stage
 from .optimizer_settings import OptimizerSettings
-from .world import World, zero_stage
+from .world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ...core.errors import InputError
-from ...core.resources import Resources
+from ...core.resources import Resources, zero_stage
 from ..hardware import choose_device
 
 T = TypeVar("T")
@@ -40,10 +40,6 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
-
-
-def zero_stage(resources: Resources) -> int | None:
-    return resources.zero or (3 if resources.ranks > 1 else None)
 
 
 def join_world(resources: Resources) -> World:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...core.errors import InputError
+from ...core.resources import ZERO_BUCKET
 from .learner import Learner
 from .optimizer_settings import OptimizerSettings
 from .world import World
@@ -59,7 +60,7 @@ class ZeroLearner(Learner):
         self.adam = _GuardedAdamW([self.parameters[name] for name in self.trained], **self._adam_arguments())
         self.adam.world = self.world
         size = sum(parameter.numel() for parameter in self.parameters.values())
-        bucket = min(size + size % 2, 200_000_000)  # the default would allocate gigabytes for a small model
+        bucket = min(size + size % 2, ZERO_BUCKET)  # the default would allocate gigabytes for a small model
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
         if self.stage == 3:
             # Nothing stays gathered, so the shards are the only copy and `wearing` cannot meet a stale one.

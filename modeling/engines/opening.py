@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...core.errors import InputError
 from ...core.reporter import Reporter
-from ...core.resources import Resources
+from ...core.resources import VLLM_FROM_PARAMETERS, Resources
 from ..backends.world import World
 from ..hardware import choose_device
 from ..model_folder import count_parameters
@@ -15,9 +15,6 @@ from .base import Engine
 from .vllm.engine import VllmEngine
 from .vllm.launch import INSTALL, named_python
 from .vllm.replicas import Unsupported
-
-# A smaller model is done before vLLM has started.
-_VLLM_FROM_PARAMETERS = 20_000_000
 
 
 def open_engine(
@@ -56,7 +53,7 @@ def _tries_vllm(folder: Path, resources: Resources, report: Reporter) -> bool:
     asked = engine.needs_vllm or engine.python is not None
     if asked and sys.platform != "linux":
         raise InputError("vLLM needs Linux.", place="resources.engine", fix="Remove these settings.")
-    if asked or choose_device(resources).type != "cuda" or count_parameters(folder) < _VLLM_FROM_PARAMETERS:
+    if asked or choose_device(resources).type != "cuda" or count_parameters(folder) < VLLM_FROM_PARAMETERS:
         return asked
     found = bool(named_python(resources) or find_spec("vllm"))
     if not found:

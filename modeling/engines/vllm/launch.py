@@ -12,13 +12,13 @@ import torch
 
 from ....core.errors import InputError
 from ....core.resources import Resources
+from ....infra.versions import VLLM_PYTHON
 from ...hardware import Hardware
 
 _HOST = Path(__file__).parent / "inside" / "longthink_host.py"
 
 VERSION = "0.35.0"  # every call that only a GPU reaches was checked against its source
-PYTHON_VARIABLE = "LONGTHINK_VLLM_PYTHON"
-INSTALL = f"Install `vllm=={VERSION}` in an environment of its own, and set {PYTHON_VARIABLE} to its Python."
+INSTALL = f"Install `vllm=={VERSION}` in an environment of its own, and set {VLLM_PYTHON} to its Python."
 
 _PLACE = "resources.engine"
 # With these, vLLM would try to join the trainer's process group.
@@ -35,7 +35,7 @@ class Launch:
 
 def named_python(resources: Resources) -> str | None:
     """vLLM and Prefect need different versions of FastAPI, so vLLM usually has an environment to itself."""
-    return resources.engine.python or os.environ.get(PYTHON_VARIABLE) or None
+    return resources.engine.python or os.environ.get(VLLM_PYTHON) or None
 
 
 def plan_launch(
@@ -106,7 +106,7 @@ def _arguments(
     }
     if hardware.device.type == "cuda":
         beside_trainer = bool(trainers) and not engine.gpus
-        arguments["gpu_memory_utilization"] = engine.gpu_memory or (0.4 if beside_trainer else 0.85)
+        arguments["gpu_memory_utilization"] = engine.memory_share(beside_trainer=beside_trainer)
         arguments["enable_sleep_mode"] = beside_trainer or not trainers  # a stage's models take turns too
     else:
         arguments |= {"kv_cache_memory_bytes": int(resources.kv_cache_gb * 2**30), "enforce_eager": True}
@@ -120,7 +120,7 @@ def _interpreter(resources: Resources) -> str:
     name = named_python(resources)
     found = shutil.which(os.path.expanduser(name)) if name else sys.executable
     if found is None:
-        place = f"{_PLACE}.python" if resources.engine.python else PYTHON_VARIABLE
+        place = f"{_PLACE}.python" if resources.engine.python else VLLM_PYTHON
         raise InputError(f"There is no program `{name}`.", place=place, fix="Give the path of a Python that has vLLM.")
     return os.path.abspath(found)  # not resolved: a virtual environment's Python is a link out of it
 
