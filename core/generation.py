@@ -7,11 +7,14 @@ from typing import Literal, Protocol
 
 from pydantic import Field
 
-from .problem import Message
+from .problem import Message, Problem
+from .prompt_format import PromptFormat
+from .seeds import derive_seed
 from .settings import Settings
 
-# `length` and `repetition` (an early stop on a loop) count as truncated. `skipped` is an overlong prompt, dropped.
+# `repetition` is an early stop on a loop. `skipped` is an overlong prompt, dropped.
 Finish = Literal["stop", "length", "repetition", "skipped"]
+TRUNCATED = ("length", "repetition")
 
 
 class Sampling(Settings):
@@ -37,6 +40,15 @@ class Chat:
     messages: list[Message]
     seed: int = 0
     prefix: str = ""  # text that the reply has to start with
+
+
+def sample_requests(problems: Sequence[Problem], samples: int, prompt_format: PromptFormat, seed: int) -> list[Chat]:
+    """A sample's seed depends on its question and number alone, so more samples or problems change no earlier one."""
+    return [
+        Chat(prompt_format.messages(problem), derive_seed(seed, problem.question, index))
+        for problem in problems
+        for index in range(samples)
+    ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from .generation import Finish
+from .generation import TRUNCATED, Finish
 from .problem import Problem, Verdict
 
 
@@ -36,7 +36,7 @@ class Trajectory:
 
     @property
     def truncated(self) -> bool:
-        return self.finish in ("length", "repetition")
+        return self.finish in TRUNCATED
 
     @property
     def correct(self) -> bool:

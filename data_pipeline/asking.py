@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..core.generation import Chat, Reply
+from ..core.generation import TRUNCATED, Chat, Reply, sample_requests
 from ..core.problem import Problem, Verdict
 from ..core.prompt_format import PromptFormat
 from ..core.seeds import derive_seed
@@ -33,12 +33,7 @@ class Asker:
     seed: int
 
     def replies(self, problems: Sequence[Problem], samples: int) -> list[Reply]:
-        """A sample's seed depends on its question and number alone, so raising `samples` pays only for the rest."""
-        chats = [
-            Chat(self.prompt_format.messages(problem), derive_seed(self.seed, problem.question, index))
-            for problem in problems
-            for index in range(samples)
-        ]
+        chats = sample_requests(problems, samples, self.prompt_format, self.seed)
         return self.ask(chats, "attempts") if chats else []
 
     def follow(self, instructions: Sequence[str], purpose: str) -> list[str | None]:
@@ -65,9 +60,7 @@ def graded(problems: Sequence[Problem], replies: Sequence[Reply], grader: Grader
 def count_attempts(attempts: Sequence[Sequence[Attempt]]) -> dict[str, int]:
     names = {True: "right", False: "wrong", None: "unjudged"}
     counts = Counter(
-        "truncated" if a.reply.finish in ("length", "repetition") else names[a.verdict.correct]
-        for group in attempts
-        for a in group
+        "truncated" if a.reply.finish in TRUNCATED else names[a.verdict.correct] for group in attempts for a in group
     )
     return {name: counts[name] for name in (*names.values(), "truncated")}
 

@@ -1,4 +1,4 @@
-"""Turns problems into requests, and replies into graded samples."""
+"""Draws the problems to evaluate on, and turns replies into graded samples."""
 
 import hashlib
 import json
@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from ..core.generation import Chat, Reply
+from ..core.generation import Reply
 from ..core.problem import Problem, Verdict
-from ..core.prompt_format import PromptFormat
-from ..core.seeds import derive_seed
 from .samples import Sample
 
 if TYPE_CHECKING:
@@ -26,19 +24,10 @@ def subset(problems: Sequence[Problem], limit: int | None) -> list[Problem]:
     return [problems[index] for index in sorted(drawn)]
 
 
-def requests(problems: Sequence[Problem], samples: int, prompt_format: PromptFormat, seed: int) -> list[Chat]:
-    """A sample's seed depends on its question and number alone, so more samples or problems change no earlier one."""
-    return [
-        Chat(prompt_format.messages(problem), derive_seed(seed, problem.question, index))
-        for problem in problems
-        for index in range(samples)
-    ]
-
-
 def grade(
     problems: Sequence[Problem], replies: Sequence[Reply], grader: "Grader", cluster_by: str | None = None
 ) -> list[Sample]:
-    """`replies` are in the order of `requests`."""
+    """`replies` are in the order of `sample_requests`."""
     count = len(replies) // len(problems)
     outcomes = iter(grade_each([problem for problem in problems for _ in range(count)], replies, grader))
     samples: list[Sample] = []

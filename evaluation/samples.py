@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.generation import Finish
+from ..core.generation import TRUNCATED, Finish
 from .statistics import interval, mean
 
 
@@ -34,7 +34,7 @@ class Sample:
 
     @property
     def truncated(self) -> bool:
-        return self.finish in ("length", "repetition")
+        return self.finish in TRUNCATED
 
 
 def by_problem(samples: Iterable[Sample]) -> list[list[Sample]]:

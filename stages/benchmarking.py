@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, field_validator
 
-from ..core.errors import InputError, StageError, Stopped
-from ..core.generation import Chat, Reply, Sampling
+from ..core.errors import InputError, StageError
+from ..core.generation import Sampling, sample_requests
 from ..core.plugins import Plugin
 from ..core.problem import Problem
 from ..core.prompt_format import PromptFormat
@@ -19,6 +19,7 @@ from ..evaluation.samples import Sample, judged
 from ..verifiers import VerifierSettings
 from .base import Inputs, Metrics, StageConfig
 from .context import Context
+from .replies import ask
 
 if TYPE_CHECKING:
     from ..modeling.prompter import Prompter
@@ -73,8 +74,8 @@ class Bench(ExitStack):
         grader = self.grader(prompt_format)
         replies = {}
         for benchmark, problems in self.problems.items():
-            chats = attempts.requests(problems, config.samples, prompt_format, config.seed)
-            replies[benchmark] = self.ask(model, chats, config.sampling(), f"{model} on {benchmark}")
+            chats = sample_requests(problems, config.samples, prompt_format, config.seed)
+            replies[benchmark] = ask(self.context, model, chats, config.sampling(), f"{model} on {benchmark}")
         self.context.release(model)
 
         graded = {}
@@ -98,19 +99,6 @@ class Bench(ExitStack):
 
             self._prompter = (model, Prompter(artifact.path, artifact.prompt_format()))
         return self._prompter[1]
-
-    def ask(self, model: str, chats: Sequence[Chat], sampling: Sampling, note: str) -> list[Reply]:
-        report, done = self.context.report, 0
-
-        def on_reply(index: int, reply: Reply) -> None:
-            nonlocal done
-            done += 1
-            report.progress(done, len(chats), "samples", note)
-            if report.stop_requested:
-                raise Stopped("Stopped. The samples so far are kept, and the next run generates only the rest.")
-
-        report.progress(0, len(chats), "samples", note)
-        return self.context.text_model(model).reply(chats, sampling, on_reply)
 
     def describe(self, model: str, benchmark: str) -> dict[str, Any]:
         """What a stored result says of itself: which model and problems, under which protocol."""

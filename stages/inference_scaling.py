@@ -17,6 +17,7 @@ from ..evaluation.samples import Sample
 from .base import Inputs, Metrics, Stage
 from .benchmarking import Bench, BenchmarkConfig, name_metrics
 from .context import Context
+from .replies import ask
 
 SUMMARY_REQUEST = (
     "{question}\n\nHere is an attempt at this problem, which may break off early.\n\n{reasoning}\n\n"
@@ -140,7 +141,7 @@ def _conclude(
         for problem, reasoning in zip(problems, reasonings, strict=True)
     ]
     greedy = Sampling(max_tokens=config.conclusion_tokens, temperature=0)
-    replies = bench.ask(concluder, [chat for chat, _ in requests], greedy, f"{model}: {note}")
+    replies = ask(bench.context, concluder, [chat for chat, _ in requests], greedy, f"{model}: {note}")
     # Only the conclusion is graded, or a verifier could find the answer in the reasoning that was handed over.
     replies = [
         replace(reply, text=cue + reply.text.partition(chat.prefix)[2]) if chat.prefix else reply

@@ -11,9 +11,12 @@ from ..core.problem import Problem, Verdict
 from ..core.prompt_format import PromptFormat
 from ..core.seeds import derive_seed
 from ..core.settings import ProblemsRef, TextModelRef
-from ..verifiers.settings import VerifierSettings
+from ..data_pipeline.storage import Dropped, count_reasons, read_problems, write_dropped, write_problems
+from ..verifiers import Grader, VerifierSettings
+from ..verifiers.language import garbled_share
 from .base import Inputs, Metrics, Stage, StageConfig
 from .context import Context
+from .replies import ask
 
 _MOST_GARBLED = 0.05
 
@@ -36,9 +39,6 @@ class RejectionSampleConfig(StageConfig, Sampling):
 
 
 def run(config: RejectionSampleConfig, inputs: Inputs, context: Context) -> Metrics:
-    from ..data_pipeline.storage import Dropped, count_reasons, read_problems, write_dropped, write_problems
-    from ..verifiers.grader import Grader
-
     everything, prompt_format = read_problems(inputs[config.problems].path), inputs[config.model].prompt_format()
     problems = [problem for problem in everything if problem.verifier or config.verifier.use]
     dropped = [
@@ -46,15 +46,10 @@ def run(config: RejectionSampleConfig, inputs: Inputs, context: Context) -> Metr
     ]
     attempts = [(problem, sample) for problem in problems for sample in range(config.samples)]
     chats = [Chat(prompt_format.messages(p), derive_seed(config.seed, "rejection", p.id, n)) for p, n in attempts]
-    done: list[int] = []
-
-    def advance(index: int, reply: Reply) -> None:
-        done.append(index)
-        context.report.progress(len(done), len(chats), "samples")
-
     with Grader(config.verifier, prompt_format, context) as grader:
         grader.prepare(problems)
-        replies = context.text_model(config.model).reply(chats, config.sampling(), advance)
+        replies = ask(context, config.model, chats, config.sampling(), f"attempts by {config.model}")
+        context.release(config.model)  # a judge may need the memory
         verdicts = grader.grade([problem for problem, _ in attempts], [reply.text for reply in replies])
 
     kept: list[Problem] = []
@@ -85,8 +80,6 @@ def run(config: RejectionSampleConfig, inputs: Inputs, context: Context) -> Metr
 
 
 def _fault(reply: Reply, verdict: Verdict, prompt_format: PromptFormat, config: RejectionSampleConfig) -> str | None:
-    from ..verifiers.language import garbled_share
-
     reasoning, conclusion = prompt_format.split(reply.text)
     tags = (prompt_format.think_open, prompt_format.think_close)
     if reply.finish != "stop":

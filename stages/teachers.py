@@ -1,14 +1,14 @@
-"""How the data stages put a model to work, with progress, and holding one model's weights at a time."""
+"""How the data stages put a model to work, holding one model's weights at a time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.errors import Stopped
 from ..core.generation import Chat, Reply, Sampling
 from ..core.problem import Problem
 from ..data_pipeline.asking import Asker, Attempt, graded
 from ..verifiers import Grader, VerifierSettings
 from .context import Context
+from .replies import ask
 
 
 def instructed(model: str, sampling: Sampling, seed: int, context: Context) -> Asker:
@@ -46,17 +46,7 @@ def warn_of_unusable(unusable: int, asked: int, model: str, context: Context) ->
 
 
 def _asker(model: str, sampling: Sampling, seed: int, context: Context) -> Asker:
-    def ask(chats: list[Chat], purpose: str) -> list[Reply]:
-        done = 0
+    def ask_for(chats: list[Chat], purpose: str) -> list[Reply]:
+        return ask(context, model, chats, sampling.sampling(), f"{purpose} by {model}")
 
-        def on_reply(index: int, reply: Reply) -> None:
-            nonlocal done
-            done += 1
-            context.report.progress(done, len(chats), "replies", f"{purpose} by {model}")
-            if context.report.stop_requested:
-                raise Stopped("Stopped. The replies so far are kept, and the next run asks only for the rest.")
-
-        context.report.progress(0, len(chats), "replies", f"{purpose} by {model}")
-        return context.text_model(model).reply(chats, sampling.sampling(), on_reply)
-
-    return Asker(ask, context.inputs[model].prompt_format(), seed)
+    return Asker(ask_for, context.inputs[model].prompt_format(), seed)

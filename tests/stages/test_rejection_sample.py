@@ -2,9 +2,10 @@ from collections import Counter
 
 import pytest
 
-from longthink.core import Problem, Reply, StageError
+from longthink.core import Problem, Reply, StageError, Stopped
 from longthink.data_pipeline import read_problems
-from longthink.stages import Context
+from longthink.stages import Context, find_stage
+from support.evaluation import scripted_context
 from support.training import problems_at, run_stage
 
 
@@ -56,3 +57,11 @@ def test_each_kind_of_fault_is_dropped_with_its_reason(toy, tmp_path, monkeypatc
 def test_keeping_nothing_is_an_error_that_says_why(toy, tmp_path):
     with pytest.raises(StageError, match="96 truncated"):
         run_stage("rejection_sample", tmp_path, toy, problems="problems", samples=2, max_tokens=2)
+
+
+def test_a_stop_request_ends_the_sampling(tmp_path):
+    stage = find_stage("rejection_sample")
+    context = scripted_context(tmp_path, [Problem("p", "1+1?", "2")], base=lambda chat: "\\boxed{2}")
+    context.report.stop_requested = True
+    with pytest.raises(Stopped):
+        stage.run(stage.config(problems="test"), context.inputs, context)
