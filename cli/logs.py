@@ -4,10 +4,9 @@ import argparse
 import time
 from collections.abc import Iterator
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..flows.following import find_orphans, find_runs
 from ..flows.model_card import headline
-from ..flows.recipe_source import suggest
 from ..infra.events import EventTail, LineTail
 from ..infra.secrets import redact
 from ..infra.store import EVENTS, OUTPUT

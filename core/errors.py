@@ -1,5 +1,8 @@
 """The errors that longthink raises on purpose. Each says where, what and how to fix it."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class LongthinkError(Exception):
     """The command line prints these without a traceback and exits with `exit_status`."""
@@ -29,3 +32,9 @@ class StageError(LongthinkError):
 
 class Stopped(LongthinkError):
     """The user asked for a stop, and whatever could be saved has been."""
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
+    """The fix for a name that is not among the known ones."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean `{near[0]}`?" if near else otherwise

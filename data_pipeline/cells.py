@@ -1,11 +1,11 @@
 """Looks a row's cells up by meaning, and keeps track of those that were used."""
 
-import difflib
 import functools
 from typing import Any
 
 from pydantic import Field
 
+from ..core.errors import suggest
 from ..core.settings import Settings
 from .column_names import NAMES
 from .values import BadRow, is_blank, plain_name, structured
@@ -91,8 +91,7 @@ class Cells:
         if plain_name(first) not in self.columns:
             if not required:
                 return None
-            near = difflib.get_close_matches(column, list(self.row), n=1)
-            fix = f"Did you mean `{near[0]}`?" if near else f"The columns are: {self.listing()}."
+            fix = suggest(column, self.row, f"The columns are: {self.listing()}.")
             raise BadRow(f"There is no column `{column}`.", fix)
         value = self.row[self.columns[plain_name(first)]]
         for step in steps:

@@ -1,11 +1,10 @@
 """Settings given as keyword arguments or flags, refused with one message as a recipe's would be."""
 
-import difflib
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.settings import Settings
 
 Kind = TypeVar("Kind", bound=Settings)
@@ -23,7 +22,6 @@ def checked(kind: type[Kind], /, **values: Any) -> Kind:
     if error["type"] == "extra_forbidden":
         holder = kind if len(error["loc"]) == 1 else kind.model_fields[str(error["loc"][0])].annotation
         known = list(getattr(holder, "model_fields", ()))
-        near = difflib.get_close_matches(str(error["loc"][-1]), known, n=1)
-        fix = f"Did you mean `{near[0]}`?" if near else f"Choose from {', '.join(known)}."
+        fix = suggest(str(error["loc"][-1]), known, f"Choose from {', '.join(known)}.")
         raise InputError(f"There is no setting `{name}`.", fix=fix)
     raise InputError(f"`{name}` cannot be {error['input']!r:.80}.", fix=f"{error['msg']}.")

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.artifact import CHECKPOINTS, SPLITS, Artifact
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..infra.records import MANIFEST, Record
 from ..infra.runs import Run
 from ..infra.workspace import Workspace
-from .recipe_source import suggest
 
 REGISTRY = "models:/"
 RECORD_TAG, DIGEST_TAG = "longthink.record", "longthink.digest"

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..infra.mlflow_adapter import ModelVersion, TrackedRun, model_name
 from ..infra.workspace import Workspace
 from . import markdown
@@ -12,7 +12,7 @@ from .inputs import Handed, snapshot
 from .mlflow_runs import StageRuns
 from .recipe import Recipe, check_recipe
 from .recipe_settings import BASE
-from .recipe_source import Written, suggest
+from .recipe_source import Written
 
 _ADDRESS = re.compile(rf"{REGISTRY}(?P<name>[^/@]+)[/@](?P<version>.+)")
 

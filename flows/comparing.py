@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..evaluation.comparison import Comparison, compare
 from ..evaluation.results import SUMMARY, Result, read_results
 from ..infra.records import MANIFEST, Record
@@ -14,7 +14,7 @@ from .evaluating import RECIPE, Benchmarks, Model, evaluate, is_url
 from .inputs import locate
 from .outside import OutsideModel
 from .recipe_settings import BASE
-from .recipe_source import Origin, suggest
+from .recipe_source import Origin
 
 
 @dataclass(frozen=True)

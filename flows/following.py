@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..infra.orders import News, Order, Orders
 from ..infra.runs import AT_ONCE, Run
 from ..infra.workspace import Workspace
 from .addresses import names_run
-from .recipe_source import suggest
 
 
 def find_runs(workspace: Workspace, ref: str | None) -> list[Run]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.plugins import Plugin
 from ..core.settings import ModelRef, ProblemsRef, Ref, TextModelRef, walk
 from ..infra.secrets import redact
 from ..stages.base import Stage, StageConfig
 from .outside import OutsideModel
 from .recipe_settings import BASE
-from .recipe_source import Place, Written, suggest
+from .recipe_source import Place, Written
 from .validation import dotted, validate
 
 _EVERY = re.compile(r"(?P<stage>.+)@every:(?P<interval>\d+)")

@@ -4,7 +4,7 @@ import graphlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.plugins import Plugin
 from ..core.prompt_format import PromptFormat
 from ..core.settings import ProblemsRef
@@ -12,7 +12,7 @@ from ..stages.kinds import KINDS, find_stage
 from .graph import Link, Node, expand_every, find_refs, link_inputs
 from .outside import OutsideModel
 from .recipe_settings import BASE, ModelEntry, NightlySettings, RecipeSettings, Registration
-from .recipe_source import REPLACE, Overrides, RecipeLike, Written, merge, read_source, suggest
+from .recipe_source import REPLACE, Overrides, RecipeLike, Written, merge, read_source
 from .validation import validate
 
 

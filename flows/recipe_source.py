@@ -1,7 +1,6 @@
 """A recipe as it was written: YAML merged through `extends`, `--size` and `--set`, each value with its origin."""
 
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.error import YAMLError
 
 from .. import recipes
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 
 BUNDLED = Path(recipes.__file__).parent
 REPLACE = "replace"
@@ -74,11 +73,6 @@ class Written:
 
     def error(self, message: str, fix: str | None = None) -> InputError:
         return InputError(message, fix=fix, place=self.origin.label)
-
-
-def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
-    return f"Did you mean `{near[0]}`?" if near else otherwise
 
 
 def bundled_recipes() -> dict[str, Path]:

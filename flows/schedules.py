@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..infra.workspace import Workspace
 from .addresses import Home, open_workspace
 from .champion import find_contest
 from .prefect_client import connected, import_prefect, prefect_name
 from .prefect_server import PrefectServer
 from .recipe import load_recipe
-from .recipe_source import BUNDLED, Overrides, suggest
+from .recipe_source import BUNDLED, Overrides
 from .serving import DEFAULT_POOL
 
 

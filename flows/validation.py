@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.plugins import Plugin
 from ..core.settings import LocalFile, Ref, SpecialText
-from .recipe_source import Place, Written, suggest
+from .recipe_source import Place, Written
 
 Config = TypeVar("Config", bound=BaseModel)
 

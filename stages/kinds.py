@@ -1,10 +1,9 @@
 """Finds a stage by the `kind` that a recipe gives it."""
 
-import difflib
 import importlib
 from pathlib import Path
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.plugins import Plugin
 from .base import Stage
 
@@ -34,8 +33,7 @@ def find_stage(kind: str, folder: Path = Path()) -> Stage:
     if kind in KINDS:
         return importlib.import_module(f".{kind}", __package__).STAGE
     if ":" not in kind:
-        near = difflib.get_close_matches(kind, KINDS, n=1)
-        fix = f"Did you mean `{near[0]}`?" if near else f"The kinds are {', '.join(KINDS)}, or `module:name`."
+        fix = suggest(kind, KINDS, f"The kinds are {', '.join(KINDS)}, or `module:name`.")
         raise InputError(f"There is no stage kind `{kind}`.", fix=fix)
     stage = Plugin.parse(kind, folder).load()
     if not isinstance(stage, Stage):

@@ -1,13 +1,12 @@
 """Sends each response to its problem's verifier, and keeps count of the verdicts."""
 
-import difflib
 import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.generation import ModelOpener, TextModel
 from ..core.problem import Problem, Verdict
 from ..core.prompt_format import PromptFormat
@@ -206,6 +205,5 @@ def _unknown_verifier(name: str, settings: VerifierSettings) -> InputError:
             f"A problem names the function `{name}` as its verifier, and data alone never decides what code runs.",
             fix=f"If it is yours, allow it with `verifier: {{plugins: [{name}]}}`.",
         )
-    near = difflib.get_close_matches(name, settings.names(), n=1)
-    fix = f"Did you mean `{near[0]}`?" if near else f"Choose from {', '.join(settings.names())}."
+    fix = suggest(name, settings.names(), f"Choose from {', '.join(settings.names())}.")
     return InputError(f"There is no verifier `{name}`.", fix=fix)
