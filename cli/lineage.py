@@ -8,6 +8,7 @@ import argparse
 from collections.abc import Iterator
 
 from ..flows import Lineage, trace_lineage
+from ..flows.lineage import source_of
 from ..flows.model_card import headline
 from ..infra.records import Record
 from .output import out, print_json, printable
@@ -43,8 +44,8 @@ def _label(name: str, record: Record) -> str:
 
 def _makers(record: Record, known: dict[str, Record], shown: set[str]) -> list[Branch]:
     branches: list[Branch] = [(f"{file.path}  sha256 {file.digest[:12]}", []) for file in record.sources]
-    if origin := not record.sources and (record.config.get("source") or record.config.get("generate")):
-        branches.append((f"generated: {origin.get('task')}" if isinstance(origin, dict) else f"source: {origin}", []))
+    if not record.sources and (origin := source_of(record)):
+        branches.append((origin, []))
     parents = [(given.name, given.record, given.source or given.digest[:12]) for given in record.inputs]
     for name, parent, source in [*parents, *([("its shorter run", record.grew_from, "")] if record.grew_from else [])]:
         if parent is None or parent not in known:

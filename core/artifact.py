@@ -15,6 +15,8 @@ CHECKPOINTS = "checkpoints"
 CHECKPOINT_INDEX = "checkpoints/index.json"
 HISTORY = "history.jsonl"  # one row of metrics per training step
 SPLITS = "splits"
+PROBLEMS_FILE = "problems.parquet"
+DROPPED_FILE = "dropped.parquet"  # the rows that a stage set aside, each with its reason
 
 
 class Artifact(Settings):

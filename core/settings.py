@@ -3,7 +3,7 @@
 A setting is in the key unless it is marked, so a forgotten mark costs a rerun and never serves a stale result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -97,3 +97,12 @@ def walk(value: Any, place: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[
         return
     for name, child in children:
         yield from walk(child, (*place, name))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested mappings, by dotted name."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -6,9 +6,11 @@ from fractions import Fraction
 from ..core.problem import Problem
 from .wording import plain, squeezed
 
+CHECKED_AS_A_WHOLE = ("code", "instructions", "puzzle", None)  # verifiers with no short answer to compare
+
 
 def has_short_answer(problem: Problem) -> bool:
-    return problem.answer is not None and problem.verifier not in ("code", "instructions", "puzzle", None)
+    return problem.answer is not None and problem.verifier not in CHECKED_AS_A_WHOLE
 
 
 def differ_in_answer(a: Problem, b: Problem) -> bool:

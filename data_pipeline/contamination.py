@@ -13,13 +13,12 @@ from itertools import chain, compress
 
 from ..core.problem import Problem
 from .answer_keys import differ_in_answer
-from .wording import OPERATORS, asked_text, maths_in, numbers_in, plain, shingles, squeezed, tokens
+from .wording import DRAWING, OPERATORS, asked_text, maths_in, numbers_in, plain, shingles, squeezed, tokens
 
 _RUN = 5  # tokens
 _SHORT = 16  # below this many tokens one changed word makes another problem, so all of them have to match
 _MIDDLING = 40  # and below this many, so does one changed word together with another answer
 _TEMPLATE_SHARE = 0.02
-_DRAWING = re.compile(r"\[asy\].*?\[/asy\]", re.DOTALL)
 _OPTIONS_OR_TESTS = re.compile(r"\n\nA\. |\nYour code should pass these tests:")
 
 
@@ -115,7 +114,7 @@ def _wordings(problem: Problem, words: list[str], usual: set[int]) -> Iterator[l
     yield words
     # A copy may lack the drawing, the options or the tests. What is left has to be enough to know it by.
     text = asked_text(problem)
-    bare = _DRAWING.sub(" ", _OPTIONS_OR_TESTS.split(problem.spec.get("prompt") or text)[0])
+    bare = DRAWING.sub(" ", _OPTIONS_OR_TESTS.split(problem.spec.get("prompt") or text)[0])
     if bare != text and len(stem := tokens(plain(bare))) >= (_SHORT if problem.verifier == "choice" else 8):
         yield stem
     # It may also lack an instruction that the benchmark puts around every question.

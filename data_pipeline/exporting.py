@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from ..core.errors import InputError
 from ..core.problem import Problem
-from .storage import COLUMNS, Dropped, as_row, write_parquet
+from .storage import COLUMNS, Dropped, as_row, dropped_row, write_parquet
 
 _ENDING = re.compile(r"\.(?:(jsonl|json|csv|tsv)(\.gz)?|(parquet))$", re.IGNORECASE)
 _FORMULA = re.compile(r"'*[=+@\t\r-]")
@@ -32,8 +32,7 @@ def dropped_file(file: Path) -> Path:
 
 def export(kept: Iterable[Problem], dropped: Iterable[Dropped], file: Path) -> None:
     check_target(file)
-    reasons = ({"reason": row.reason, "detail": row.detail, **as_row(row.problem)} for row in dropped)
-    _write(reasons, dropped_file(file), ("reason", "detail"))
+    _write(map(dropped_row, dropped), dropped_file(file), ("reason", "detail"))
     _write(map(as_row, kept), file, ())
 
 

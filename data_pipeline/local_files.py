@@ -4,8 +4,8 @@ import glob
 import re
 from pathlib import Path
 
+from ..core.artifact import PROBLEMS_FILE, SPLITS
 from ..core.errors import InputError
-from .storage import PROBLEMS_FILE
 
 DATA_ENDING = re.compile(
     r"(\.(jsonl?|ndjson|csv|tsv|parquet|arrow|xlsx|txt|md))(\.(gz|bz2|xz|zst|zip))?$|\.(gz|zip)$", re.IGNORECASE
@@ -43,7 +43,7 @@ def is_named_for(relative_path: str, split: str) -> bool:
 
 def _files_in(folder: Path, split: str | None) -> list[Path]:
     if (folder / PROBLEMS_FILE).is_file():  # a stage's output, whose dropped rows lie beside the kept ones
-        return [folder / PROBLEMS_FILE] if split is None else local_files(f"splits/{split}", folder)
+        return [folder / PROBLEMS_FILE] if split is None else local_files(f"{SPLITS}/{split}", folder)
     files = [
         file for file in sorted(folder.rglob("*")) if file.is_file() and is_data(file.relative_to(folder).as_posix())
     ]

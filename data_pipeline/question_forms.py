@@ -4,11 +4,11 @@ import re
 from typing import Literal
 
 from ..core.problem import Problem
+from .answer_keys import CHECKED_AS_A_WHOLE
+from .wording import DRAWING
 
 Form = Literal["multi_part", "multiple_choice", "proof", "true_false"]
 
-_CHECKED_AS_A_WHOLE = ("code", "instructions", "puzzle", None)
-_DRAWING = re.compile(r"\[asy\].*?\[/asy\]", re.DOTALL)
 _OPTION = re.compile(r"(?<![\w)])\(([A-E])\)|(?<![^\s{$])([A-E])[).:．、](?!\w\.)|(?<=\n)\(?([a-e])[).] ")
 _PART = re.compile(r"(?<!\S)(?:(?:Part|Question) )?[(（]?(a|b|1|2|i|ii|I|II|Ⅰ|Ⅱ)[)）]|(?<=\n)([12ab])\. ")
 _FIRST_PARTS = {"a": "b", "1": "2", "i": "ii", "I": "II", "Ⅰ": "Ⅱ"}
@@ -25,16 +25,16 @@ _PROOF = re.compile(
 _PROOF_HINTS = ("prove", "show that", "demonstrate", "proof", "证")  # far quicker to look for than the pattern
 _TRUE_FALSE = re.compile(r"\btrue or false\b|\btrue/false\b|\byes or no\b", re.IGNORECASE)
 _BINARY_ANSWER = re.compile(r"\W*(?:text\w*\W*)?(?:true|false|yes|no)\W*", re.IGNORECASE)
-_LETTER_ANSWER = re.compile(r"\W*(?:text\w*\W*)?[A-Ea-e]\W*")
+LETTER_ANSWER = re.compile(r"\W*(?:text\w*\W*)?[A-Ea-e]\W*")
 
 
 def form_of(problem: Problem) -> Form | None:
     """None for a plain short-answer question, and for one that is not judged by a short answer."""
-    if problem.verifier in _CHECKED_AS_A_WHOLE:
+    if problem.verifier in CHECKED_AS_A_WHOLE:
         return None
     question, answer = problem.question, problem.answer or ""
     if "[asy]" in question:
-        question = _DRAWING.sub(" ", question)
+        question = DRAWING.sub(" ", question)
     if problem.verifier == "choice" or _has_options(question, answer):
         return "multiple_choice"
     if _has_parts(question):
@@ -47,7 +47,7 @@ def form_of(problem: Problem) -> Form | None:
 
 
 def _has_options(question: str, answer: str) -> bool:
-    is_letter = _LETTER_ANSWER.fullmatch(answer[:40])
+    is_letter = LETTER_ANSWER.fullmatch(answer[:40])
     if not is_letter and not any(mark in question for mark in ("D)", "\nD.", "\nD:")):
         return False
     letters = "".join("".join(found) for found in _OPTION.findall(question)).upper()

@@ -13,7 +13,7 @@ from ..core.settings import Settings
 from ..verifiers import Grader
 from .asking import Asker, labelled
 from .cleaning import Sifted
-from .question_forms import form_of
+from .question_forms import LETTER_ANSWER, form_of
 from .short_answers import bare_answer, points_elsewhere, says, short_answer_fault
 from .storage import Dropped
 
@@ -139,7 +139,7 @@ def _from_reply(
     if form == "long_answer" and not says(reference, answer):
         return "the answer is not in the reference"
     if form == "multiple_choice":
-        if not _right_option(problem) and re.fullmatch(r"\W*(?:text\w*\W*)?[A-Ea-e]\W*", reference):
+        if not _right_option(problem) and LETTER_ANSWER.fullmatch(reference):
             agrees = says(problem.question, f"{reference.strip('()')} {answer}")  # options inside the question's text
         else:
             agrees = says(reference, answer) or grader.same_answer(answer, reference, new)

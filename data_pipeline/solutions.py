@@ -2,11 +2,12 @@
 
 import re
 
+from ..verifiers.maths.latex import closing_brace
+
 _CALCULATOR = re.compile(r"<<[^<>\n=]{1,200}=[^<>\n]{0,100}>>")
 _FINAL_LINE = re.compile(r"(?:^|\n| )#### *(\S[^\n]{0,80})(?:\nThe answer is:[^\n]*)?\Z|\nA: *(\S[^\n]{0,80})\Z")
 _STATED = re.compile(r"\b(?:the (?:final )?answer is:?|final answer:)\s*(\S[^\n]{0,80}?)\.?\Z", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:(\{)|([^\s{$]+))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _THINKING = (
     ("<think>", "</think>"),
@@ -21,12 +22,8 @@ def last_boxed(text: str) -> str | None:
         return None
     if not box[1]:
         return box[2].rstrip(".,")
-    depth = 1
-    for brace in _BRACE.finditer(text, box.end()):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[box.end() : brace.start()].strip() or None
-    return None
+    end = closing_brace(text, box.end())
+    return None if end is None else text[box.end() : end].strip() or None
 
 
 def split_solution(text: str) -> tuple[str | None, str | None]:

@@ -9,11 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..core.artifact import DROPPED_FILE, PROBLEMS_FILE
 from ..core.errors import InputError
 from ..core.problem import Problem
 
-PROBLEMS_FILE = "problems.parquet"
-DROPPED_FILE = "dropped.parquet"
 COLUMNS = [field.name for field in fields(Problem)]
 _JSON_COLUMNS = ("spec", "metadata")  # their shape differs from row to row, which a Parquet struct cannot hold
 _ROWS_PER_GROUP = 5000
@@ -54,13 +53,16 @@ def as_row(problem: Problem) -> dict[str, Any]:
     return {name: getattr(problem, name) for name in COLUMNS}
 
 
+def dropped_row(dropped: Dropped) -> dict[str, Any]:
+    return {"reason": dropped.reason, "detail": dropped.detail, **as_row(dropped.problem)}
+
+
 def write_problems(problems: Iterable[Problem], folder: Path) -> None:
     write_parquet(map(as_row, problems), Path(folder) / PROBLEMS_FILE)
 
 
 def write_dropped(dropped: Iterable[Dropped], folder: Path) -> None:
-    rows = ({"reason": row.reason, "detail": row.detail, **as_row(row.problem)} for row in dropped)
-    write_parquet(rows, Path(folder) / DROPPED_FILE, first_columns=("reason", "detail"))
+    write_parquet(map(dropped_row, dropped), Path(folder) / DROPPED_FILE, first_columns=("reason", "detail"))
 
 
 def read_problems(folder: Path) -> list[Problem]:

@@ -58,6 +58,7 @@ _FORMAT_REQUEST = re.compile(
     r"|(?:and |please )?(?:put|output|write|give|provide) "
     r"(?:your|the) (?:final )?answer (?:with)?in(?:side)? \W{0,3}boxed\S*",
 )
+DRAWING = re.compile(r"\[asy\].*?\[/asy\]", re.DOTALL)
 OPERATORS = frozenset("-+*/^=<>≠±|")
 _NUMBER_WORDS = frozenset(
     [

@@ -2,11 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..core.errors import InputError
+from ..core.settings import flatten
 from .length import band
 from .results import Result, verdicts_of
 from .samples import Sample, by_problem, judged, share_right
@@ -97,14 +97,6 @@ def protocol_differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tupl
     first, second = dict(flatten(a)), dict(flatten(b))
     names = [name for name in first | second if name != "seed" and first.get(name) != second.get(name)]
     return {name: (first.get(name), second.get(name)) for name in names}
-
-
-def flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _by_length(pairs: list[tuple[list[Sample], list[Sample]]]) -> list[dict[str, Any]]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.prompt_format import PromptFormat
-from .comparison import Comparison, flatten
+from ..core.settings import flatten
+from .comparison import Comparison
 from .results import Result
 
 NOTHING = "–"

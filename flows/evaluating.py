@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..core.artifact import PROBLEMS_FILE
 from ..core.errors import InputError
 from ..core.generation import Sampling
 from ..core.server_settings import ServerSettings
 from ..data_pipeline.benchmarks import benchmark_name
 from ..data_pipeline.local_files import DATA_ENDING
-from ..data_pipeline.storage import PROBLEMS_FILE
 from ..evaluation.results import Result, read_results
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace

@@ -69,6 +69,17 @@ def parent_ids(record: Record) -> list[str]:
     return [each for each in [*(given.record for given in record.inputs), record.grew_from] if each]
 
 
+def source_of(record: Record) -> str:
+    """In a few words, where a `load` stage took its problems from. Empty for any other stage."""
+    if generated := record.config.get("generate"):
+        return f"generated: {generated.get('task', '') if isinstance(generated, dict) else generated}"
+    sources = record.config.get("source")
+    names = (
+        [Path(text).name if Path(text).is_absolute() else text for text in sources] if isinstance(sources, list) else []
+    )
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
+
+
 def _uses(user: Record, made: Record, kinds: Mapping[str, str], part: str = "") -> bool:
     """A rerun with the same bytes is the same artifact, but a `clean` that dropped nothing is not its `load`."""
     handed = [

@@ -1,14 +1,15 @@
 """A model's README.md, written from its lineage."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from ..core.settings import flatten
 from ..infra.hub import HUB_ID
 from ..infra.records import Input, Record
 from ..infra.store import Store
 from . import markdown
-from .lineage import ancestors
+from .lineage import ancestors, source_of
 
 _NOT_SHOWN = ("resources", "pool", "pin")
 
@@ -34,13 +35,13 @@ def model_card(record: Record, store: Store) -> str:
     if warnings := [each for each in record.metrics.get("warnings") or [] if isinstance(each, dict)]:
         rows = ((each.get("step"), each.get("message")) for each in warnings)
         sections += ["## Warnings during training", markdown.table(["step", "warning"], rows)]
-    settings = {name: value for name, value in record.config.items() if name not in _NOT_SHOWN}
+    settings = flatten({name: value for name, value in record.config.items() if name not in _NOT_SHOWN})
     sections += [
         "## Use",
         "This is a plain Hugging Face folder, which `transformers` and `vllm serve` open. Where it has a "
         "`prompt_format.json`, that file holds the system prompt, instruction and think tags that it was trained with.",
         "## Settings",
-        markdown.table(["setting", "value"], ((name, _plain(v)) for name, v in _leaves(settings))),
+        markdown.table(["setting", "value"], ((name, _plain(v)) for name, v in settings if v not in (None, []))),
         "Made with " + ", ".join(f"{name} {version}" for name, version in record.versions.items()) + ".",
     ]
     return "\n\n".join(sections) + "\n"
@@ -68,18 +69,9 @@ def _kind(record: Record) -> str:
 def _step(record: Record) -> list[str]:
     sources = [f"{given.name} ({given.source})" if given.source else given.name for given in record.inputs]
     sources += [file.path.rpartition("/")[2] for file in record.sources]
-    if not sources and record.config.get("source"):
-        sources = [str(record.config["source"])]
-    return [record.stage, _kind(record), ", ".join(sources), headline(record.metrics), record.digest[:12]]
+    origin = ", ".join(sources) or source_of(record)
+    return [record.stage, _kind(record), origin, headline(record.metrics), record.digest[:12]]
 
 
 def _plain(value: Any) -> str:
     return ", ".join(map(_plain, value)) if isinstance(value, list) else str(value)
-
-
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        elif value not in (None, []):
-            yield prefix + name, value

@@ -8,13 +8,15 @@ from typing import Any
 
 from ..core.errors import InputError, StageError
 from ..core.settings import walk
-from ..evaluation.report import Step, render
+from ..evaluation.report.page import render
+from ..evaluation.report.steps import Step
 from ..infra.files import write_atomically
 from ..infra.records import Input, Record
 from ..infra.runs import Run
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace
 from .addresses import Home, Resolved, find, open_workspace
+from .lineage import source_of
 
 LOGGED_AS = "report.html"
 
@@ -110,7 +112,7 @@ class _Steps:
             makes=record.makes,
             digest=record.digest,
             kind=record.kind,
-            source=_source(record),
+            source=source_of(record),
             parents=parents,
             folder=None if self.store.damage(record) else self.store.path(record),
             config=redact(config),
@@ -130,16 +132,6 @@ class _Steps:
         """For a step from outside the run, whose name an ancestor or a descendant may have too."""
         is_free = wanted not in self.of_run and self._digests.setdefault(wanted, digest) == digest
         return wanted if is_free else f"{wanted} ({digest[:7]})"
-
-
-def _source(record: Record) -> str:
-    if generated := record.config.get("generate"):
-        return f"generated: {generated.get('task', '') if isinstance(generated, dict) else generated}"
-    sources = record.config.get("source")
-    names = (
-        [Path(text).name if Path(text).is_absolute() else text for text in sources] if isinstance(sources, list) else []
-    )
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
 def _facts(found: Resolved) -> dict[str, str]:

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...core.artifact import SPLITS
+from ...core.artifact import DROPPED_FILE, PROBLEMS_FILE, SPLITS
 from .steps import Step
-
-# As `data_pipeline` names them; that folder is beside this one, so it cannot be imported.
-_KEPT, _DROPPED = "problems.parquet", "dropped.parquet"
 
 
 @dataclass(frozen=True)
@@ -25,15 +22,16 @@ class Tally:
 
 
 def funnel(steps: Sequence[Step]) -> list[Tally]:
-    return [_tally(step, step.folder) for step in steps if step.folder and (step.folder / _KEPT).is_file()]
+    return [_tally(step, step.folder) for step in steps if step.folder and (step.folder / PROBLEMS_FILE).is_file()]
 
 
 def _tally(step: Step, folder: Path) -> Tally:
     import pyarrow.parquet as pq
 
     reasons: Counter[str] = Counter()
-    if (folder / _DROPPED).is_file():
-        reasons.update(pq.read_table(folder / _DROPPED, columns=["reason"])["reason"].to_pylist())
-    splits = {file.parent.name: pq.read_metadata(file).num_rows for file in sorted(folder.glob(f"{SPLITS}/*/{_KEPT}"))}
-    kept = sum(splits.values()) or pq.read_metadata(folder / _KEPT).num_rows
+    if (folder / DROPPED_FILE).is_file():
+        reasons.update(pq.read_table(folder / DROPPED_FILE, columns=["reason"])["reason"].to_pylist())
+    files = sorted(folder.glob(f"{SPLITS}/*/{PROBLEMS_FILE}"))
+    splits = {file.parent.name: pq.read_metadata(file).num_rows for file in files}
+    kept = sum(splits.values()) or pq.read_metadata(folder / PROBLEMS_FILE).num_rows
     return Tally(step, kept, dict(reasons.most_common()), splits)

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core.settings import flatten
 from .. import phrases
-from ..comparison import flatten
 from . import curves
 from .browser import browsable
 from .charts import lay_out

@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longthink.core import Problem
-from longthink.evaluation.report import Step, render
 from longthink.evaluation.report.browser import browsable
 from longthink.evaluation.report.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Line, Point, lay_out, round_ticks
 from longthink.evaluation.report.curves import over_training
 from longthink.evaluation.report.funnel import funnel
 from longthink.evaluation.report.graph import lay_out_graph
+from longthink.evaluation.report.page import render
 from longthink.evaluation.report.scores import boards
+from longthink.evaluation.report.steps import Step
 from longthink.evaluation.report.training import training_curves
 from support.reports import MARKUP, example_steps, measured, solves_below, trained
 

@@ -5,7 +5,7 @@ import re
 
 from longthink.core import Problem
 from longthink.data_pipeline.storage import Dropped, write_dropped, write_problems
-from longthink.evaluation.report import Step
+from longthink.evaluation.report.steps import Step
 from longthink.stages import find_stage
 
 from .evaluation import scripted_context
