@@ -8,7 +8,8 @@ from pydantic import Field
 
 from ..core.problem import Problem
 from ..core.settings import Settings
-from ..verifiers import Grader, usable_answer
+from ..verifiers import Grader
+from ..verifiers.answers import grading_fault
 from .bulk import collector_paused
 from .checked import checked
 from .contamination import BenchmarkIndex
@@ -88,7 +89,7 @@ def clean(problems: Iterable[Problem], against: Sequence[Sequence[Problem]], opt
 def _fault(problem: Problem, options: CleanOptions) -> tuple[str, str] | None:
     if options.drop and (form := form_of(problem)) in options.drop:
         return str(form), ""
-    if problem.verifier is not None and (why := usable_answer(problem)):
+    if problem.verifier is not None and (why := grading_fault(problem)):
         return "unusable_answer", why
     if options.max_answer_length and (length := len(problem.answer or "")) > options.max_answer_length:
         return "overlong_answer", f"{length:,} characters"

@@ -3,7 +3,7 @@
 import re
 
 from ..core.problem import Problem
-from ..verifiers import usable_answer
+from ..verifiers.answers import grading_fault
 from .question_forms import form_of
 from .solutions import last_boxed
 from .wording import plain, tokens
@@ -40,4 +40,4 @@ def short_answer_fault(problem: Problem, max_answer_length: int) -> str | None:
         return "the question points to something that it does not hold"
     if len(problem.answer or "") > max_answer_length:
         return "the answer is too long"
-    return usable_answer(problem)
+    return grading_fault(problem)

@@ -26,7 +26,7 @@ PUBLIC = {
     "longthink.recipes": "",
     "longthink.stages": "Context Inputs Stage StageConfig find_stage stage",
     "longthink.training": "Tokens",
-    "longthink.verifiers": "Grader VerifierSettings final_answer usable_answer",
+    "longthink.verifiers": "Grader VerifierSettings final_answer",
 }
 
 

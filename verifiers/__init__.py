@@ -1,7 +1,7 @@
 """Is this response right? Importing this loads neither torch nor sympy."""
 
-from .answers import final_answer, usable_answer
+from .answers import final_answer
 from .grader import Grader
 from .settings import VerifierSettings
 
-__all__ = ["Grader", "VerifierSettings", "final_answer", "usable_answer"]
+__all__ = ["Grader", "VerifierSettings", "final_answer"]

@@ -16,7 +16,7 @@ def final_answer(response: str, prompt_format: PromptFormat | None = None) -> st
     return extract(conclusion) if conclusion else None
 
 
-def usable_answer(problem: Problem) -> str | None:
+def grading_fault(problem: Problem) -> str | None:
     """Why the problem's gold answer or spec cannot be checked, or None if it can."""
     match problem.verifier:
         case "math" | "exact" | "choice" if not (problem.answer or "").strip():

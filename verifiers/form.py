@@ -5,15 +5,15 @@ from ..core.prompt_format import PromptFormat
 from .base import Attempt, Verifier
 
 
-def follows_format(response: str, prompt_format: PromptFormat, *, prefilled: bool = False) -> bool:
-    """`prefilled` says that the prompt held the opening tag, so that `response` may lack it."""
-    return format_fault(response, prompt_format, prefilled=prefilled) is None
+def follows_format(response: str, prompt_format: PromptFormat) -> bool:
+    """`response` is whole: it starts with the opening tag also where the prompt pre-filled that."""
+    return format_fault(response, prompt_format) is None
 
 
-def format_fault(response: str, prompt_format: PromptFormat, *, prefilled: bool = False) -> str | None:
+def format_fault(response: str, prompt_format: PromptFormat) -> str | None:
     opening, closing = prompt_format.think_open, prompt_format.think_close
     text = response.lstrip()
-    if not text.startswith(opening) and not prefilled:
+    if not text.startswith(opening):
         return "does not open with the thinking"
     reasoning, closed, conclusion = text.removeprefix(opening).partition(closing)
     if not closed:

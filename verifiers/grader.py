@@ -10,7 +10,7 @@ from ..core.errors import InputError, suggest
 from ..core.generation import ModelOpener, TextModel
 from ..core.problem import Problem, Verdict
 from ..core.prompt_format import PromptFormat
-from .answers import usable_answer
+from .answers import grading_fault
 from .base import NO_ANSWER, Attempt, Verifier
 from .choice import ChoiceVerifier
 from .code.verifier import CodeVerifier
@@ -118,7 +118,7 @@ class Grader:
     def _fault(self, problem: Problem, name: str | None) -> str | None:
         if name in self.settings.plugins:
             return None
-        return usable_answer(problem if name == problem.verifier else replace(problem, verifier=name))
+        return grading_fault(problem if name == problem.verifier else replace(problem, verifier=name))
 
     def _with_second_opinions(self, attempts: list[Attempt], verdicts: list[Verdict]) -> list[Verdict]:
         wanted = {"unjudged": (None,), "wrong": (None, False), "always": (None, False, True)}[self.settings.judge_when]

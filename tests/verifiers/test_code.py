@@ -5,7 +5,8 @@ import pytest
 
 from longthink.core import InputError, Problem
 from longthink.data_pipeline import load_problems
-from longthink.verifiers import Grader, VerifierSettings, usable_answer
+from longthink.verifiers import Grader, VerifierSettings
+from longthink.verifiers.answers import grading_fault
 from longthink.verifiers.code.running import same_output
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
@@ -212,7 +213,7 @@ def test_without_a_sandbox_it_refuses_unless_told_otherwise(monkeypatch, tmp_pat
 
 @pytest.mark.parametrize("spec", [{}, {"tests": ["assert ("]}, {"tests": ["x = 1"]}, {"cases": [{"input": "1"}]}])
 def test_a_problem_without_working_tests_is_unusable(spec):
-    assert usable_answer(Problem("p", "", verifier="code", spec=spec))
+    assert grading_fault(Problem("p", "", verifier="code", spec=spec))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@ import pytest
 
 from longthink.core import Problem
 from longthink.data_pipeline import load_problems
-from longthink.verifiers import Grader, usable_answer
+from longthink.verifiers import Grader
+from longthink.verifiers.answers import grading_fault
 from longthink.verifiers.instructions.constraints import KINDS
 from longthink.verifiers.instructions.counting import count_sentences
 
@@ -97,4 +98,4 @@ def test_sentences_do_not_end_at_every_full_stop(text, count):
 def test_all_of_ifeval_can_be_checked(shared):
     problems = load_problems(shared / "data/benchmarks/ifeval_input_data.jsonl").problems
     assert {constraint["kind"] for p in problems for constraint in p.spec["constraints"]} == set(KINDS)
-    assert [usable_answer(p) for p in problems] == [None] * 541
+    assert [grading_fault(p) for p in problems] == [None] * 541

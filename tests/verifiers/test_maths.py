@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longthink.core import Problem, PromptFormat
-from longthink.verifiers import Grader, VerifierSettings, final_answer, usable_answer
+from longthink.verifiers import Grader, VerifierSettings, final_answer
+from longthink.verifiers.answers import grading_fault
 from longthink.verifiers.maths.arithmetic import Formula, NotAFormula
 from longthink.verifiers.maths.compare import NeedsAlgebra, NoAlgebra, same_answer
 from longthink.verifiers.maths.extraction import extract
@@ -367,7 +368,7 @@ def test_the_recipe_decides_what_marks_the_thinking():
 
 @pytest.mark.parametrize("gold", [None, " ", r"\boxed{}", "?", "9" * 2000])
 def test_a_missing_gold_answer_is_not_the_models_fault(grader, gold):
-    assert usable_answer(Problem("p", "", gold))
+    assert grading_fault(Problem("p", "", gold))
     assert judge(grader, gold, r"\boxed{1}").correct is None
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from longthink.core import Problem
-from longthink.verifiers import Grader, usable_answer
+from longthink.verifiers import Grader
+from longthink.verifiers.answers import grading_fault
 
 OPTIONS = ["12", "3/4", "A or B", "the mitochondria", "I and II"]
 
@@ -60,7 +61,7 @@ def test_an_option_that_is_listed_twice_is_right_under_either_letter():
 
 
 def test_a_gold_letter_beyond_the_options_is_unusable():
-    assert usable_answer(Problem("p", "", "F", verifier="choice", spec={"choices": OPTIONS}))
+    assert grading_fault(Problem("p", "", "F", verifier="choice", spec={"choices": OPTIONS}))
     assert pick("A", gold="F").correct is None
 
 

@@ -31,11 +31,6 @@ def test_format_is_one_thought_and_then_a_conclusion(response, follows):
     assert Grader().grade([Problem("p", "", verifier="format")], [response])[0].correct is follows
 
 
-def test_format_accepts_a_prefilled_tag_whether_or_not_the_text_holds_it():
-    assert follows_format("a</think>b", PromptFormat(), prefilled=True)
-    assert follows_format("<think>a</think>b", PromptFormat(), prefilled=True)
-
-
 @pytest.mark.parametrize(
     ("text", "language", "share"),
     [
