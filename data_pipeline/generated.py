@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from ..core.errors import InputError
 from ..core.plugins import Plugin
@@ -37,6 +37,8 @@ class TaskName(SpecialText):
 
 class Generator(Settings):
     """A source of fresh problems."""
+
+    model_config = ConfigDict(json_schema_extra={"type": ["object", "string"]})
 
     task: TaskName = Field(
         description="A built-in task, a reasoning-gym task, or your own `file.py:function`, called as "

@@ -49,7 +49,7 @@ class SourceOptions(ReadOptions):
     subset: str | None = Field(default=None, description="Which configuration of a hub data set to read.")
     revision: str | None = Field(default=None, description="A branch, tag or commit of a hub data set.")
 
-    @field_validator("source", mode="before")
+    @field_validator("source", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_entry_per_file(cls, value: Any, info: ValidationInfo) -> Any:
         """A pattern is spelt out here, so that the cache key holds the content of each file that it matches."""

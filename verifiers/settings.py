@@ -49,7 +49,7 @@ class CodeSettings(Settings):
     output_mb: float = Field(default=16.0, gt=0, description="Output of one test.")
     site_packages: bool = Field(default=False, description="Let programs import what is installed here, such as numpy.")
 
-    @field_validator("sandbox", mode="before")
+    @field_validator("sandbox", mode="before", json_schema_input_type=Literal["required", "off", False])
     @classmethod
     def _yaml_may_read_off_as_false(cls, sandbox: Any) -> Any:
         return "off" if sandbox is False else sandbox
@@ -100,7 +100,7 @@ class VerifierSettings(Settings):
         "from short names to them. Each is called as `function(problem, response)`.",
     )
 
-    @field_validator("plugins", mode="before")
+    @field_validator("plugins", mode="before", json_schema_input_type=dict[str, str] | list[str])
     @classmethod
     def _a_list_names_itself(cls, plugins: Any) -> Any:
         is_list = isinstance(plugins, list) and all(isinstance(plugin, str) for plugin in plugins)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, model_validator
 
 from ...core.plugins import Plugin
 from ...core.settings import ModelRef, Settings, TextModelRef
@@ -101,6 +101,8 @@ class ModelReward(Term):
 
 
 class CustomReward(Term):
+    model_config = ConfigDict(json_schema_extra={"type": ["object", "string"]})
+
     function: Plugin = Field(
         description="`function(problem, response, verdict)` returns a number, or None for no term."
     )
