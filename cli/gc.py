@@ -4,10 +4,14 @@ Manifests stay, so lineage holds and nothing downstream runs again.
 """
 
 import argparse
+from pathlib import Path
 
 from ..core.errors import InputError
 from ..flows import collect_garbage
-from .output import out, print_json
+from ..flows.garbage import Garbage
+from ..flows.shared_garbage import other_workspaces
+from ..infra.workspace import Workspace
+from .output import out, print_json, printable
 from .tables import print_table, size
 
 
@@ -19,18 +23,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=7,
         help="beside each recipe's newest outputs, keep the runs this recent (default: 7)",
     )
+    parser.add_argument(
+        "--forget",
+        action="append",
+        default=[],
+        metavar="WORKSPACE",
+        help="drop the claims on the store's URL of another workspace, which is gone for good; a pattern will do",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if not 0 <= args.days <= 100_000:
         raise InputError(f"`--days` cannot be {args.days}.", fix="Give 0 or more days.")
-    garbage = collect_garbage(days=args.days, dry_run=args.dry_run)
+    garbage = collect_garbage(days=args.days, dry_run=args.dry_run, forget=args.forget)
+    others = other_workspaces(Workspace())
     total = sum(item.bytes for item in garbage)
     if args.json:
-        print_json({"dry_run": args.dry_run, "bytes": total, "removed": [vars(item) for item in garbage]})
-    elif garbage:
-        print_table(["what", "digest or key", "size"], ([i.what, i.path.name[:12], size(i.bytes)] for i in garbage))
+        removed = [vars(item) for item in garbage]
+        print_json({"dry_run": args.dry_run, "bytes": total, "removed": removed, "other_workspaces": others})
+        return 0
+    if garbage:
+        print_table(["what", "digest or key", "where", "size"], map(_row, garbage))
         out.print(f"\n{'This would free' if args.dry_run else 'Freed'} {size(total)}.")
     else:
         out.print(f"Nothing to free: all is registered, newest, or from the last {args.days:g} days.")
+    if others:
+        out.print(printable(f"These have claims at the URL until their own `gc`, or `--forget`: {', '.join(others)}"))
     return 0
+
+
+def _row(item: Garbage) -> list[str]:
+    where = "here" if isinstance(item.path, Path) else "at the URL"
+    return [item.what, Path(item.path).name[:12], where, size(item.bytes)]

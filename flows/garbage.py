@@ -2,6 +2,8 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -9,26 +11,37 @@ from pathlib import Path
 from ..infra.files import is_locked
 from ..infra.orders import Orders
 from ..infra.runs import Run
+from ..infra.secrets import redact
+from ..infra.shared_store import SharedStore
 from ..infra.workspace import Workspace
 from .addresses import DIGEST_TAG, Home, open_workspace
 from .parcels import PARCELS
+from .shared_garbage import SharedGarbage, workspaces_called
 
 
 @dataclass(frozen=True)
 class Garbage:
-    path: Path
+    path: Path | str  # text for what lies at the store's URL
     what: str
     bytes: int  # that removing it frees; a file that is linked from something kept frees none
 
 
-def collect_garbage(*, days: float = 7, dry_run: bool = False, home: Home = None) -> list[Garbage]:
-    """Kept are the newest output and unfinished work of each recipe's stages, and all runs of the last `days`."""
+def collect_garbage(
+    *, days: float = 7, dry_run: bool = False, forget: Sequence[str] = (), home: Home = None
+) -> list[Garbage]:
+    """Kept are the newest output and unfinished work of each recipe's stages, and all runs of the last `days`.
+
+    At the store's URL, so is what any other workspace claims, unless it matches one of the patterns in `forget`.
+    """
     workspace = open_workspace(home)
     store = workspace.store
-    if not store.root.exists():
+    forgotten = workspaces_called([forget] if isinstance(forget, str) else forget, workspace)
+    if isinstance(store, SharedStore):
+        workspace.folder("store")
+    elif not store.root.exists():
         return []
     registered = _registered(workspace)
-    with store.gc_lock():
+    with store.local_gc_lock():
         runs = list(workspace.runs.newest_first())
         digests, keys = _needed(workspace, runs, datetime.now(UTC) - timedelta(days=days))
         served = workspace.being_served()
@@ -49,7 +62,21 @@ def collect_garbage(*, days: float = 7, dry_run: bool = False, home: Home = None
                 store.evict(path.name)
             else:
                 shutil.rmtree(path, ignore_errors=True)
+        if isinstance(store, SharedStore):
+            garbage += _collect_shared(store, runs, digests | keys, forgotten, dry_run)
     return garbage
+
+
+def _collect_shared(
+    store: SharedStore, runs: list[Run], needed: set[str], forgotten: set[str], dry_run: bool
+) -> list[Garbage]:
+    if store.shelf.names("locks"):  # it is some workspace's own store, and that one's runs make no claims
+        return []
+    with nullcontext() if dry_run else store.collecting() as lease:
+        shared = SharedGarbage(store, runs, needed, forgotten)
+        if lease:
+            shared.remove(lease.check)
+    return [Garbage(redact(f"{store.shelf.url}/{path}"), *facts) for path, facts in shared.found.items()]
 
 
 def _sent_to_workers(workspace: Workspace) -> dict[Path, str]:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from ..core.artifact import CHECKPOINT_INDEX
 from ..core.errors import LongthinkError, StageError, Stopped
 from ..infra.events import Event, EventTail, FileReporter
-from ..infra.files import hold_lock, last_lines, write_atomically
+from ..infra.files import last_lines, write_atomically
 from ..infra.machine import Need, Share
 from ..infra.processes import Child
 from ..infra.records import Record
@@ -57,13 +57,11 @@ class Maker:
         ingredients = self._planner.ingredients(node.name)
         digests = {name: handed.origin.digest for name, handed in inputs.items()}
         key = ingredients.key(digests)
-        with hold_lock(
-            self._store.lock_file(key), self._waiting(listen, "The same stage is already being made; waiting for it.")
-        ):
+        with self._store.lock(key, self._waiting(listen, "The same stage is already being made; waiting for it.")):
             with self._store.gc_lock():
                 record = None if node.name in self._planner.forced else self._store.cached(key)
                 shorter = None if record else self._planner.shorter_run(node.name, digests)
-                self._session.uses(*(found.digest for found in (record, shorter) if found))
+                self._session.uses(key, *(found.digest for found in (record, shorter) if found))
             if record:
                 return record, False
             for model in filter(None, (handed.on_hub for handed in inputs.values())):
@@ -71,7 +69,8 @@ class Maker:
                 model.download_aside(log, self._waiting(listen, f"Downloading {model.repo}."))
             self._fetch(inputs, shorter)
             memo = self._workspace.memo if any(each.artifact.kind in _WRITERS for each in inputs.values()) else None
-            with self._share(self._planner.placement(node.name).need) as share, self._store.keeping_work(key, memo):
+            need = self._planner.placement(node.name).need
+            with self._share(need, listen) as share, self._store.keeping_work(key, memo):
                 self._session.stage_began(node.name, key)
                 attempts, warning = itertools.count(1), None
                 while record is None:
@@ -232,19 +231,21 @@ class Maker:
         lines = job.events.read_bytes()[job.events_from :].decode().splitlines(True)
         kept = [line for line in lines if json.loads(line)["event"] != "progress"]
         logs = {EVENTS: "".join(kept), OUTPUT: job.log.read_text(errors="replace")}
-        with self._store.gc_lock():
+        with self._store.local_gc_lock():  # the result is stored here even if the store's URL is away
             self._session.uses(digest)
         card = model_card(record, self._store) if record.makes == "model" else None
         self._store.commit(record, job.out, card=card, logs=logs)
         return record
 
     @contextmanager
-    def _share(self, need: Need) -> Iterator[Share]:
-        machine = self._planner.machine
+    def _share(self, need: Need, listen: Callable[[Event], None]) -> Iterator[Share]:
+        machine, tell = self._planner.machine, self._waiting(listen, "Waiting for GPUs that another stage holds.")
         while True:
             self._session.check()
             if (share := machine.try_take(need)) is not None:
                 break
+            if need.gpus:
+                tell()
             time.sleep(0.05)
         try:
             yield share

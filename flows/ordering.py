@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -10,9 +9,9 @@ from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from ..core.errors import InputError, StageError, Stopped, suggest
+from ..core.errors import StageError, Stopped, suggest
 from ..infra.events import Event
-from ..infra.files import hold_lock
+from ..infra.leases import patience
 from ..infra.orders import News, Note, Order, OrderedInput, Orders, Outcome, Pulse
 from ..infra.records import Record
 from ..infra.runs import AT_ONCE
@@ -28,8 +27,6 @@ from .session import Session
 from .stage_deployment import FlowRunState
 from .workers import Workers
 
-PATIENCE = "LONGTHINK_WORKER_TIMEOUT"
-_USUAL_PATIENCE = 120.0  # seconds
 _STARTING = 300.0  # seconds at least, for a worker that has taken the order to send its first pulse
 _MOST_DEATHS = 5
 _ASK_PREFECT = 2.0  # seconds between two questions
@@ -47,7 +44,7 @@ class PoolMaker(Maker):
 
     def __init__(self, planner: Planner, session: Session, tracker: Tracking, workers: Workers) -> None:
         super().__init__(planner, session, tracker, workers)
-        self._orders, self._patience = Orders(self._store), _patience()
+        self._orders, self._patience = Orders(self._store), patience()
         self._pool_types: dict[str, str] = {}
 
     def prepare(self, nodes: Iterable[Node]) -> None:
@@ -65,6 +62,8 @@ class PoolMaker(Maker):
         inputs = self._planner.inputs(node.name, records)
         digests = {name: handed.origin.digest for name, handed in inputs.items()}
         draft = self._draft(node, inputs, self._planner.ingredients(node.name), digests, None)
+        with self._store.gc_lock():
+            self._session.uses(draft.key)
         refused = self._store.newest(draft.key) if node.name in self._planner.forced else None
         follower = _Follower(node.name, self._session, self._tracker, self._orders, listen)
         try:
@@ -101,7 +100,7 @@ class PoolMaker(Maker):
     def _open_order(
         self, node: Node, pool: str, draft: Record, inputs: Mapping[str, Handed], listen: Callable[[Event], None]
     ) -> Order:
-        with hold_lock(self._store.lock_file(f"ordering-{draft.key}"), self._session.check):
+        with self._store.lock(f"ordering-{draft.key}", self._session.check), self._store.sending():
             if found := self._orders.current(draft.key):
                 pulse = self._orders.pulse(found)
                 if pulse and not pulse.outcome:
@@ -256,11 +255,3 @@ def _judge(pulse: Pulse, state: FlowRunState, died: bool, silence: float, patien
         raise Lost(f"{who} died.")
     if silence > patience:
         raise Lost(f"{who} has been silent for {patience:g} seconds.")
-
-
-def _patience() -> float:
-    text = os.environ.get(PATIENCE) or str(_USUAL_PATIENCE)
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise InputError(f"{PATIENCE} cannot be `{text}`.", fix="Give a number of seconds.")

@@ -8,7 +8,7 @@ runs/ID/N.log, N.jsonl what the Nth stage printed and reported
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -45,7 +45,7 @@ class Run(BaseModel):
     ended: datetime | None = None
     error: str | None = None
     stages: dict[str, StageEntry] = {}
-    uses: list[str] = []  # the artifacts and snapshots that it reads, which `gc` has to leave
+    uses: list[str] = []  # the digests of what it reads or makes, and its stages' keys, which `gc` has to leave
     mlflow_run: str | None = None
     prefect_run: str | None = None
     open_in: list[Literal["mlflow", "prefect"]] = []  # where it still shows as running
@@ -57,10 +57,11 @@ def new_run_id() -> str:
 
 
 class Runs:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, on_save: Callable[[Run], None] = lambda _: None) -> None:
+        self.root, self._on_save = root, on_save
 
     def save(self, run: Run) -> None:
+        self._on_save(run)
         fields = {**run.model_dump(), **run.model_dump(mode="json", include={"started", "ended"})}
         write_atomically(self.root / run.id / "run.json", json.dumps(fields, indent=2, default=to_plain))
 

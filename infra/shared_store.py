@@ -4,13 +4,16 @@ An artifact's manifest goes up after its files, and a key after its record, so a
 """
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..core.errors import InputError, StageError
+from .claims import Claims
 from .files import hold_lock, link_or_copy, write_atomically
 from .hashing import FileHashes
+from .leases import Lease
 from .records import FORMAT, MANIFEST, MODEL_CARD, Record, check_format
 from .shelf import STORE_URL, Shelf
 from .store import EVENTS, OUTPUT, Store
@@ -27,6 +30,36 @@ class SharedStore(Store):
         if "://" not in url and Path(url).resolve() == root:
             raise InputError(f"{STORE_URL} is the workspace's own store.", fix="Unset it, or name another folder.")
         self.shelf = Shelf(url)
+        self.claims = Claims(self.shelf, root.parent)
+
+    @contextmanager
+    def lock(self, name: str, while_waiting: Callable[[], None]) -> Iterator[None]:
+        with super().lock(name, while_waiting), self._lease(name, while_waiting=while_waiting):
+            yield
+
+    @contextmanager
+    def gc_lock(self) -> Iterator[None]:
+        with self.local_gc_lock(), self._lease("gc", shared=True):
+            yield
+            self.claims.send_due()
+
+    def sending(self) -> Lease:
+        return Lease(self.shelf, "gc", shared=True)
+
+    def collecting(self) -> Lease:
+        """Inside `local_gc_lock`. It waits for every `gc_lock` and `sending`, and they for it."""
+        return self._lease("gc")
+
+    def evict_everywhere(self, digest: str) -> None:
+        """Other machines' caches keep their copies until their own `gc`."""
+        self.shelf.write(f"evicted/{digest}", "")
+        self.shelf.remove_file(f"artifacts/{digest}/{MANIFEST}")
+        self.shelf.remove(f"artifacts/{digest}")
+
+    def is_evicted(self, record: Record) -> bool:
+        if super().is_evicted(record):
+            return True
+        return self._damage_here(record) is not None and self.shelf.read(f"evicted/{record.digest}") is not None
 
     def check(self) -> None:
         found = self.shelf.text("format") or ""
@@ -72,26 +105,36 @@ class SharedStore(Store):
 
     def commit(self, record: Record, out: Path, *, card: str | None, logs: Mapping[str, str]) -> None:
         super().commit(record, out, card=card, logs=logs)
-        self.publish(record)
-        self.shelf.write(f"keys/{record.key}", record.id)
+        with self.sending():
+            self._upload(record)
+            self.shelf.write(f"keys/{record.key}", record.id)
 
     def publish(self, record: Record) -> None:
+        with self.sending():
+            self._upload(record)
+            if self.shelf.read(f"keys/{record.key}") is None:
+                self.shelf.write(f"keys/{record.key}", record.id)
+
+    def keeping_work(self, key: str, memo: Path | None) -> AbstractContextManager[None]:
+        return backed_up(self.shelf, self.work_folder(key), memo)
+
+    def _lease(self, name: str, **options: Any) -> Lease:
+        """For one who holds this machine's lock of that name."""
+        return Lease(self.shelf, name, token_file=self.lock_file(f"{name}.token"), **options)
+
+    def _upload(self, record: Record) -> None:
         if not self._is_shelved(record):
             if fault := self._damage_here(record):
                 raise StageError(f"`{record.stage}`: {fault}.", fix="Run again to make it again.")
             for name in [*record.files, *self._card(record), MANIFEST]:
                 self.shelf.upload(self.path(record) / name, f"artifacts/{record.digest}/{name}")
+            self.shelf.remove_file(f"evicted/{record.digest}")
         if MANIFEST not in self.shelf.sizes(f"records/{record.id}"):
             for name in (EVENTS, OUTPUT, MANIFEST):
                 if (file := self.record_folder(record) / name).exists():
                     self.shelf.upload(file, f"records/{record.id}/{name}")
         if record.family:
             self.shelf.write(f"families/{record.family}/{record.key}", "")
-        if self.shelf.read(f"keys/{record.key}") is None:
-            self.shelf.write(f"keys/{record.key}", record.id)
-
-    def keeping_work(self, key: str, memo: Path | None) -> AbstractContextManager[None]:
-        return backed_up(self.shelf, self.work_folder(key), memo)
 
     def _card(self, record: Record) -> Iterator[str]:
         if record.makes == "model" and (self.path(record) / MODEL_CARD).exists():

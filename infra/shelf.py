@@ -61,6 +61,25 @@ class Shelf:
             return {path.removeprefix(top): found[path]["size"] for path in files}
         return {}
 
+    def names(self, folder: str) -> list[str]:
+        """Of the files right in `folder`. Unlike `sizes`, it raises where a folder on a disk cannot be read."""
+        top = f"{self._path(folder)}/"
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            paths = self._files.ls(top.rstrip("/"), detail=False)
+            return [path.removeprefix(top) for path in paths if path.startswith(top) and not path.endswith("/")]
+        return []
+
+    def modified(self, name: str) -> float | None:
+        """By the store's clock."""
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            return self._files.modified(self._path(name)).timestamp()
+        return None
+
+    def remove_file(self, name: str) -> None:
+        """In one request, where `remove` takes several."""
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            self._files.rm_file(self._path(name))
+
     def remove(self, name: str) -> None:
         """A file, or a folder with all that is in it."""
         with self._explained(), contextlib.suppress(FileNotFoundError):

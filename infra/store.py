@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -86,9 +86,21 @@ class Store:
         (self.root / "work").mkdir(exist_ok=True)
         shutil.rmtree((self.root / "artifacts" / digest).rename(self.work_folder(f"evicted-{uuid.uuid4().hex}")))
 
+    def lock(self, name: str, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
+        """Against every machine that uses this store."""
+        return hold_lock(self.lock_file(name), while_waiting)
+
     def gc_lock(self) -> AbstractContextManager[None]:
-        """Held by `gc`, and by a run between finding an artifact and noting that it needs it."""
+        """Held by a run between finding an artifact and noting that it needs it."""
+        return self.local_gc_lock()
+
+    def local_gc_lock(self) -> AbstractContextManager[None]:
+        """The one that this workspace's `gc` holds."""
         return hold_lock(self.lock_file("gc"))
+
+    def sending(self) -> AbstractContextManager[object]:
+        """Around files that go to other machines, until what names them has gone too."""
+        return nullcontext()
 
     def is_evicted(self, record: Record) -> bool:
         return (self.root / "evicted" / record.digest).exists() and not self.path(record).exists()

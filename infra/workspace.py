@@ -36,11 +36,15 @@ class Workspace:
             raise InputError(f"The workspace {self.home} is not a folder.", fix="Set LONGTHINK_HOME to a folder.")
         self.hashes = FileHashes(self.home / "hashes")
         root, url = self.home / "store", os.environ.get(STORE_URL)
-        self.store = SharedStore(root, self.hashes, url) if url else Store(root, self.hashes)
-        self.runs = Runs(self.home / "runs")
+        self.store: Store
+        if url:
+            self.store = shared = SharedStore(root, self.hashes, url)
+            self.runs = Runs(self.home / "runs", shared.claims.note)
+        else:
+            self.store, self.runs = Store(root, self.hashes), Runs(self.home / "runs")
 
     def for_worker(self, name: str) -> "Workspace":
-        """With a diary of its own, so that a stage that a worker serves does not show as a second run."""
+        """With a diary of its own, so that a stage that a worker serves shows as no second run and claims nothing."""
         workspace = copy.copy(self)
         workspace.runs = Runs(self.home / "served" / name)
         return workspace

@@ -2,54 +2,19 @@
 
 import os
 import shutil
-import uuid
-from datetime import UTC, datetime
 
 import pytest
 
 from longthink.core import InputError, StageError, Stopped
-from longthink.infra.records import Record
-from longthink.infra.store import EVENTS, seal
 from longthink.infra.workspace import Workspace
 from support.commands import Command, write_recipe
-from support.s3 import s3_url  # noqa: F401
 from support.servers import wait_for
+from support.stores import FILES, make, write
 from support.toy_stages import toy
-
-FILES = {
-    "config.json": "{}",
-    "model.safetensors": "weights",
-    "checkpoints/step-1/model.safetensors": "earlier",
-    "checkpoints/step-2/model.safetensors": "weights",
-    "odd [name]*.txt": "",
-}
-
-
-@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def machine(request, tmp_path, monkeypatch):
-    url = request.getfixturevalue("s3_url") if request.param == "s3" else str(tmp_path / "shared")
-    monkeypatch.setenv("LONGTHINK_STORE", url)
-    return lambda name: Workspace(tmp_path / name)
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
 
 
 def read(folder):
     return {file.relative_to(folder).as_posix(): file.read_text() for file in folder.rglob("*") if file.is_file()}
-
-
-def make(store, files=FILES, key="key", **facts):
-    write(out := store.work_folder(key) / "out", files)
-    digest, sealed = seal(out, "model")
-    names = {"id": uuid.uuid4().hex, "recipe": "recipe", "stage": "cold", "kind": "sft", "makes": "model"}
-    rest = {"created": datetime.now(UTC), "seconds": 1, "config": {}, "ingredients": {}}
-    record = Record(key=key, digest=digest, files=sealed, **names, **rest, **facts)
-    store.commit(record, out, card="card", logs={EVENTS: '{"event": "note"}\n'})
-    return record
 
 
 def test_one_machine_finds_what_another_made_and_fetches_weights_only_on_demand(machine):
@@ -118,7 +83,7 @@ def test_a_url_that_cannot_be_used_gets_one_message(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_wrong_key_gets_one_message(s3_url, tmp_path):  # noqa: F811
+def test_a_wrong_key_gets_one_message(s3_url, tmp_path):
     recipe = write_recipe(tmp_path / "recipe.yaml", {"a": toy()})
     variables = {**os.environ, "LONGTHINK_STORE": s3_url, "AWS_SECRET_ACCESS_KEY": "not-the-right-secret"}
     with Command("run", recipe, cwd=tmp_path, env=variables) as command:

@@ -42,6 +42,12 @@ def text(config, inputs, context):
     return {"length": len("".join(parts))}
 
 
+@stage(TextConfig, makes="model")
+def model(config, inputs, context):
+    (context.out / "config.json").write_text("{}")
+    (context.out / "text").write_text(config.text)
+
+
 class CountConfig(StageConfig):
     steps: int
 
