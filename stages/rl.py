@@ -30,12 +30,14 @@ class RlConfig(StageConfig, RlSettings):
         return self
 
     def checkpoint_steps(self) -> list[int]:
-        return self.checkpoints.addressable(self.steps)
+        return [] if self.token_budget else self.checkpoints.addressable(self.steps)  # its last step is not known
 
     def has_best_checkpoint(self) -> bool:
         return self.validation is not None and self.steps >= self.validation.every
 
-    def growth(self) -> tuple[StageConfig, int]:
+    def growth(self) -> tuple[StageConfig, int] | None:
+        if self.token_budget:
+            return None
         critic = self.critic.optimizer if self.critic and not self.critic.optimizer.horizon else None
         scheduled = any(part and part.schedule != "constant" for part in (self.reward.perplexity, critic))
         return without_length(self, self, self.steps, uses_horizon=scheduled)

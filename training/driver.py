@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any, Protocol
 
 from ..core.errors import InputError, StageError, Stopped
@@ -37,10 +38,23 @@ def best_step(history: History) -> int | None:
     return max(scores, key=lambda step: scores[step], default=None)
 
 
+def total(history: History, metric: str) -> int:
+    return int(sum(row.get(metric, 0) for row in history))
+
+
 class Driver:
+    """Trains until step `steps`, or with a `token_budget` until the steps' `sampled_tokens` add up to it."""
+
     def __init__(
-        self, kind: str, settings: TrainingSettings, steps: int, session: Session, monitors: MonitorSettings
+        self,
+        kind: str,
+        settings: TrainingSettings,
+        steps: int,
+        session: Session,
+        monitors: MonitorSettings,
+        token_budget: int | None = None,
     ) -> None:
+        self.token_budget = token_budget
         self.kind, self.settings, self.steps, self.session, self.monitors = kind, settings, steps, session, monitors
         self.world, self.report = session.world, session.report
         self.checkpoints = Checkpoints(session.work)
@@ -50,28 +64,45 @@ class Driver:
 
     def run(self, open_trainer: Callable[[State | None], Trainer]) -> dict[str, Any]:
         state = self._resume()
-        last = self.steps
-        if len(self.history) < self.steps:
-            last = self._train(open_trainer(state))
+        last = len(self.history) if self._is_done() else self._train(open_trainer(state))
         best = best_step(self.history[:last])
         self.world.from_first(lambda: self.checkpoints.publish(self.session.out, last, best, self.history))
         recent = self.history[max(last - 5, 0) : last]
         names = dict.fromkeys(name for row in recent for name in row if name in (*_SHOWN, "reward", "kl", "truncated"))
-        means = {name: _mean([row[name] for row in recent if name in row]) for name in names}
+        means = {name: fmean([row[name] for row in recent if name in row]) for name in names}
         return {"steps": last, **means, **({"best_step": best} if best else {}), "warnings": self.warnings}
+
+    def _progress(self) -> tuple[int, int, str]:
+        """How much is done, of how much, and of what."""
+        if self.token_budget:
+            return min(total(self.history, "sampled_tokens"), self.token_budget), self.token_budget, "tokens"
+        return len(self.history), self.steps, "steps"
+
+    def _is_done(self) -> bool:
+        done, wanted, _ = self._progress()
+        return done >= wanted
+
+    def _check_there_is_more_to_do(self) -> None:
+        newest = self.checkpoints.newest()
+        history = State(newest, self.world).read_values()["history"] if newest else []
+        setting, unit = ("token_budget", "token count") if self.token_budget else ("steps", "step")
+        done, wanted = (
+            (total(history, "sampled_tokens"), self.token_budget) if self.token_budget else (len(history), self.steps)
+        )
+        if done >= wanted:
+            self.checkpoints.discard()
+            raise InputError(
+                f"`{setting}` is {wanted}, and the stage that this one continues has already taken {done}.",
+                fix=f"`{setting}` is the {unit} to stop at: {done + wanted} would take {wanted} more.",
+            )
 
     def _resume(self) -> State | None:
         def find() -> Any:
             start = self.session.earlier or (self.session.model.path if self.settings.continue_from else None)
             if start and not saved_steps(self.session.work):
                 self.checkpoints.adopt(start)
-                if self.settings.continue_from and saved_steps(self.session.work)[-1] >= self.steps:
-                    done = saved_steps(self.session.work)[-1]
-                    self.checkpoints.discard()
-                    raise InputError(
-                        f"`steps` is {self.steps}, and the stage that this one continues has already taken {done}.",
-                        fix=f"`steps` is the step to stop at: {done + self.steps} would take {self.steps} more.",
-                    )
+                if self.settings.continue_from:
+                    self._check_there_is_more_to_do()
             return self.checkpoints.newest()
 
         folder = self.world.from_first(find)
@@ -92,9 +123,9 @@ class Driver:
 
     def _train(self, trainer: Trainer) -> int:
         """Returns the step whose weights are the result."""
-        self.report.progress(len(self.history), self.steps, "steps")
-        for step in range(len(self.history) + 1, self.steps + 1):
-            started = time.monotonic()
+        self.report.progress(*self._progress())
+        while not self._is_done():
+            step, started = len(self.history) + 1, time.monotonic()
             metrics = self.world.broadcast(trainer.step(step, self.history))
             finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
             self.history.append(
@@ -103,18 +134,19 @@ class Driver:
             logged = {name: value for name, value in self.history[-1].items() if name != "step"}
             self.report.metrics(step, {**logged, "seconds": time.monotonic() - started})
             shown = ", ".join(f"{name} {finite[name]:.3g}" for name in _SHOWN if name in finite)
-            self.report.progress(step, self.steps, "steps", shown)
+            self.report.progress(*self._progress(), shown)
 
             if (good_until := self._watch(step)) is not None:
                 return self._last_good_checkpoint(good_until)
             stop = any(self.world.gather(self.report.stop_requested))
             every = self.settings.checkpoints.every
-            kept = step == self.steps or (every and step % every == 0) or best_step(self.history) == step
+            kept = self._is_done() or (every and step % every == 0) or best_step(self.history) == step
             if stop or kept or self.world.broadcast(time.monotonic() >= self._next_save):
                 self._save(trainer, step)
-            if stop and step < self.steps:
-                raise Stopped(f"Stopped and saved after step {step} of {self.steps}.", fix="Run again to resume.")
-        return self.steps
+            if stop and not self._is_done():
+                of = "" if self.token_budget else f" of {self.steps}"
+                raise Stopped(f"Stopped and saved after step {step}{of}.", fix="Run again to resume.")
+        return len(self.history)
 
     def _watch(self, step: int) -> int | None:
         """Raises each monitor's warning when its fault begins. Returns the last good step, if training should end."""
@@ -168,7 +200,3 @@ class Driver:
             self.checkpoints.prune(kept, kept if self._all_keep_state else [step])
         least = self.settings.checkpoints.resume_seconds
         self._next_save = time.monotonic() + (least and max(least, (time.monotonic() - started) / _SAVING_SHARE))
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)

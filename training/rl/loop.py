@@ -5,15 +5,16 @@
 Every rank holds the same responses and takes the same decisions. Rank 0 alone grades, rewards and writes.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...core.generation import ModelOpener
+from ...core.generation import ModelOpener, Sampling
 from ...core.problem import Problem
 from ...core.seeds import derive_seed
 from ...core.trajectory import Group, Trajectory
@@ -21,7 +22,7 @@ from ...modeling.engines.opening import open_engine
 from ...modeling.prompter import Prompter
 from ...verifiers.grader import Grader
 from ..checkpoints import ROLLOUTS, State
-from ..driver import Driver
+from ..driver import Driver, total
 from ..monitors import History
 from ..policy import Policy, Session
 from .advantages import group_advantages
@@ -53,6 +54,23 @@ class Task:
     longest_sequence: int  # prompt and response, for the engine to reserve
 
 
+class _CountingSampler(Sampler):
+    """Responses that only measure pass rates are part of what a step costs."""
+
+    attempted_tokens = 0
+
+    def attempt(
+        self, problems: Sequence[Problem], samples: int, sampling: Sampling, *purpose: str | int
+    ) -> list[Group]:
+        groups = super().attempt(problems, samples, sampling, *purpose)
+        self.attempted_tokens += _tokens(groups)
+        return groups
+
+
+def _tokens(groups: Iterable[Group]) -> int:
+    return sum(len(response.token_ids) for group in groups for response in group)
+
+
 class RlTrainer:
     def __init__(
         self, settings: RlSettings, task: Task, session: Session, state: State | None, cleanup: ExitStack
@@ -75,7 +93,7 @@ class RlTrainer:
             for_training=True,
         )
         cleanup.callback(self.engine.close)
-        self.sampler = Sampler(settings, self.engine, task.prompter, task.grader, self.world)
+        self.sampler = _CountingSampler(settings, self.engine, task.prompter, task.grader, self.world)
         self.prompts = PromptSource(settings, task.problems, task.refresh, saved.get("prompts"))
         self.rollouts = Rollouts(settings, self.prompts, self.sampler, saved.get("rollouts"))
 
@@ -85,15 +103,19 @@ class RlTrainer:
             self.rewarder = Rewarder(settings.reward, task.prompter.format, task.models, session.resources)
 
     def step(self, step: int, history: History) -> Metrics:
-        settings = self.settings
+        settings, last_step = self.settings, self._last_step(history)
+        sampled_before = self.sampler.attempted_tokens + _tokens(self.rollouts.in_flight)
         metrics = self.prompts.find_edge(step, self.sampler, self.session.report)
         rollout = self.rollouts.collect(step)
         with self.rollouts.while_training(step):
             if rollout.training:
-                metrics |= self._reward(rollout.batch, step)
-                metrics |= self._learn(rollout, step)
+                metrics |= self._reward(rollout.batch, step, last_step)
+                metrics |= self._learn(rollout, step, last_step)
         self.engine.load_weights(self.policy.weights())
         metrics |= rollout_metrics(rollout, step - 1, compares_groups=self.critic is None)
+        sampled = self.sampler.attempted_tokens + _tokens([*rollout.finished, *self.rollouts.in_flight])
+        metrics["sampled_tokens"] = sampled - sampled_before
+        metrics["trained_tokens"] = settings.epochs * _tokens(rollout.training)
         if settings.segments:
             metrics["in_flight"] = len(self.rollouts.in_flight)
         if settings.length_stages:
@@ -108,15 +130,20 @@ class RlTrainer:
             self.session.report.samples(step, extremes(rows))
         return metrics
 
-    def _reward(self, batch: list[Trajectory], step: int) -> Metrics:
-        horizon = self.settings.optimizer.horizon or self.settings.steps
+    def _last_step(self, history: History) -> int:
+        """Where schedules end. Under a token budget, that is where it would run out at the pace so far."""
+        budget, spent = self.settings.token_budget, total(history, "sampled_tokens")
+        return math.ceil(len(history) * budget / spent) if budget and spent else self.settings.steps
+
+    def _reward(self, batch: list[Trajectory], step: int, last_step: int) -> Metrics:
+        horizon = self.settings.optimizer.horizon or last_step
         visits = self.visits.visit(batch, self.policy.passes) if self.visits else []
         rows, metrics = self.world.from_first(lambda: self.rewarder.terms(batch, step, horizon, visits))
         for response, terms in zip(batch, rows, strict=True):
             response.reward_terms, response.reward = terms, sum(terms.values())
         return metrics | ({"cells": len(self.visits.counts)} if self.visits else {})
 
-    def _learn(self, rollout: Rollout, step: int) -> Metrics:
+    def _learn(self, rollout: Rollout, step: int, last_step: int) -> Metrics:
         settings, batch = self.settings, rollout.batch
         kl_in_reward = settings.reference.kl if settings.reference.placement == "reward" else 0.0
         if kl_in_reward:
@@ -131,7 +158,7 @@ class RlTrainer:
         trains_policy = not self.critic or step > self.critic.settings.warmup
         if trains_policy and not kl_in_reward:  # with one update, its own pass supplies the old log-probabilities
             self._score(list(filter(self.update.gives_gradient, batch)), needs_old=not settings.is_on_policy)
-        lr = settings.optimizer.lr_at(step, settings.steps)
+        lr = settings.optimizer.lr_at(step, last_step)
         logged: dict[str, list[float]] = defaultdict(list)
         for indices in self._mini_batches(rollout.training, step):
             responses, results = [batch[index] for index in indices], {}
@@ -189,7 +216,7 @@ class RlTrainer:
 
 
 def train_rl(settings: RlSettings, task: Task, session: Session) -> dict[str, Any]:
-    driver = Driver("rl", settings, settings.steps, session, settings.monitors)
+    driver = Driver("rl", settings, settings.steps, session, settings.monitors, settings.token_budget)
     with ExitStack() as cleanup:
         metrics = driver.run(lambda state: RlTrainer(settings, task, session, state, cleanup))
     history = driver.history[: metrics["steps"]]
@@ -202,4 +229,4 @@ def train_rl(settings: RlSettings, task: Task, session: Session) -> dict[str, An
         )
     if not any(row.get("grad_norm") for row in history):
         session.report.warn("No step gave a gradient, so the weights are unchanged. The rollouts show why.")
-    return {**metrics, "unjudged": unjudged, "tokens": int(sum(row.get("tokens", 0) for row in history))}
+    return {**metrics, "unjudged": unjudged, "tokens": total(history, "tokens")}

@@ -1,11 +1,11 @@
 """The settings of RL, and the combinations that cannot work."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ...core.plugins import Plugin
-from ...core.settings import Settings
+from ...core.settings import AddedLater, Settings
 from ...modeling.backends.optimizer_settings import OptimizerSettings
 from ...verifiers.settings import VerifierSettings
 from ..monitors import MonitorSettings
@@ -108,6 +108,12 @@ class CriticSettings(Settings):
 
 class RlSettings(TrainingSettings, RolloutSettings):
     steps: int = Field(ge=1, description="The step to stop at. A step is one rollout and its updates.")
+    token_budget: Annotated[int | None, AddedLater(None)] = Field(
+        default=None,
+        ge=1,
+        description="Stop after the step at which the sampled tokens reach this, whatever `steps` is. "
+        "Schedules with no `horizon` follow the share that is spent.",
+    )
     updates: int = Field(default=1, ge=1, description="Mini-batches that a rollout is split into, each one update.")
     epochs: int = Field(default=1, ge=1, description="Passes over each rollout.")
     verifier: VerifierSettings = Field(default=VerifierSettings(), description="How responses are graded.")
@@ -128,6 +134,7 @@ class RlSettings(TrainingSettings, RolloutSettings):
     @model_validator(mode="after")
     def _techniques_fit_together(self) -> Self:
         shortest, overlong, cosine = min(self.limits()), self.reward.overlong, self.reward.cosine
+        critic, horizon = self.critic and self.critic.optimizer, self.optimizer.horizon
         clashes = [
             (self.temperature == 0, "At temperature 0 all responses to a prompt are the same.", "Raise `temperature`."),
             (
@@ -174,6 +181,11 @@ class RlSettings(TrainingSettings, RolloutSettings):
                 self.reference.reset_on_stall and not self.validation,
                 "`reference.reset_on_stall` watches validation, and there is none.",
                 "Add `validation`.",
+            ),
+            (
+                self.token_budget and critic and critic.schedule != "constant" and not (critic.horizon or horizon),
+                "Under a `token_budget` the critic's schedule has no last step to end at.",
+                "Set `critic.optimizer.horizon`.",
             ),
             (
                 self.monitors.stop_on and not (self.checkpoints.every or self.validation),
