@@ -15,6 +15,7 @@ from pathlib import Path
 COMMANDS: tuple[str, ...] = (
     "run",
     "plan",
+    "study",
     "init",
     "recipes",
     "lineage",

@@ -49,9 +49,10 @@ class _Row:
 
 
 class RunProgress:
-    """`with RunProgress() as progress: run_recipe(..., on_event=progress)`."""
+    """`with RunProgress() as progress: run_recipe(..., on_event=progress)`. It `counts` stages if asked."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts: bool = False) -> None:
+        self._counts, self._due, self._ended = counts, 0, 0
         self._is_live = err.is_terminal and not err.is_dumb_terminal
         self._bars = Progress(
             SpinnerColumn(),
@@ -94,10 +95,11 @@ class RunProgress:
                     self._line(stage, detail)
             case "finished":
                 self._remove(stage)
+                self._ended += 1
                 if event["status"] == "ran":
-                    self._line(
-                        stage, f"ran in {duration(event['seconds'])}  {headline(event['metrics'])}".strip(), "green"
-                    )
+                    count = f"[{self._ended}/{self._due}] " if self._counts else ""
+                    took = f"{count}ran in {duration(event['seconds'])}"
+                    self._line(stage, f"{took}  {headline(event['metrics'])}".strip(), "green")
                 elif event["status"] != "cached":
                     self._line(stage, event["status"], "red")
             case "warning":
@@ -107,6 +109,7 @@ class RunProgress:
 
     def _planned(self, event: Event) -> None:
         due = [name for name, stage in event["stages"].items() if stage["status"] == "run"]
+        self._due, self._ended = len(due), len(due) - len(event["stages"])  # the cached ones end first
         self._width = max(map(len, due), default=0)
         if due:
             self._line(None, f"{event['recipe']}: {len(due)} of {len(event['stages'])} stages to run")

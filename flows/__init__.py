@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .schedules import Schedule, list_schedules, pause_schedule, remove_schedule, schedule_recipe, start_schedule
     from .serving import serve_pool, serve_ui
     from .starting import init_recipe, list_recipes
+    from .studies import StudyResult, run_study
 
 __all__ = [
     "Lineage",
@@ -30,6 +31,7 @@ __all__ = [
     "Schedule",
     "StagePlan",
     "StageResult",
+    "StudyResult",
     "collect_garbage",
     "compare_models",
     "evaluate",
@@ -43,6 +45,7 @@ __all__ = [
     "resolve",
     "run_nightly",
     "run_recipe",
+    "run_study",
     "schedule_recipe",
     "serve_pool",
     "serve_ui",
@@ -66,6 +69,7 @@ _MODULES = (
     "evaluating",
     "comparing",
     "reporting",
+    "studies",
 )
 
 

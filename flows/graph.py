@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.errors import InputError, suggest
 from ..core.plugins import Plugin
+from ..core.prompt_format import PromptFormat
 from ..core.settings import ModelRef, ProblemsRef, Ref, TextModelRef, walk
 from ..infra.secrets import redact
 from ..stages.base import Stage, StageConfig
@@ -24,6 +25,7 @@ _NOUNS = {"problems": "problems", "model": "a model", "evaluation": "an evaluati
 class Link:
     source: str  # a stage, or a model from outside
     address: str = ""  # `.test`, `@300` or `@best`
+    prompt: PromptFormat | None = field(default=None, compare=False)  # the recipe's, for a stage that makes `base`
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Node:
     folder: Path
     written: Written
     links: dict[str, Link] = field(default_factory=dict)  # by the name that the config uses
+    after: tuple[str, ...] = ()  # stages that it waits for without reading them, as a setting depends on their results
 
     def error(self, place: Place, message: str, fix: str | None) -> InputError:
         return self.written.nearest(place).error(f"{dotted(('stages', self.name, *place))}: {message}", fix)
@@ -98,11 +101,14 @@ def expand_every(node: Node, nodes: Mapping[str, Node]) -> Node:
     return replace(node, config=config, settings=settings, written=written)
 
 
-def link_inputs(node: Node, nodes: Mapping[str, Node], models: Mapping[str, OutsideModel]) -> dict[str, Link]:
+def link_inputs(
+    node: Node, nodes: Mapping[str, Node], models: Mapping[str, OutsideModel], prompt: PromptFormat | None
+) -> dict[str, Link]:
     links = {}
     for place, ref in find_refs(node.config):
         try:
-            link = links[str(ref)] = parse_link(ref, [*nodes, *models])
+            link = parse_link(ref, [*nodes, *models])
+            links[str(ref)] = replace(link, prompt=prompt) if link.source == BASE else link
             _check(ref, link, nodes.get(link.source), models.get(link.source))
         except InputError as error:
             raise node.error(place, error.message, error.fix) from None

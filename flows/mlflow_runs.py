@@ -25,8 +25,10 @@ class StageRuns:
         self.mlflow, self._store = mlflow or Mlflow(workspace), workspace.store
         self._complete: dict[str, TrackedRun] = {}
 
-    def start(self, record: Record, parent: TrackedRun | None, at: float) -> TrackedRun:
-        tags = {RECORD_TAG: record.id, "longthink.kind": record.kind, "longthink.key": record.key}
+    def start(
+        self, record: Record, parent: TrackedRun | None, at: float, tags: Mapping[str, str] | None = None
+    ) -> TrackedRun:
+        tags = {**(tags or {}), RECORD_TAG: record.id, "longthink.kind": record.kind, "longthink.key": record.key}
         experiment = parent.experiment if parent else self.mlflow.experiment(record.recipe)
         return self.mlflow.start_run(experiment, record.stage, tags, parent.id if parent else None, at)
 

@@ -1,5 +1,6 @@
 """Which stages would run, and why. Everything that can be checked before a stage starts is checked here."""
 
+import functools
 import itertools
 import math
 import shutil
@@ -11,6 +12,7 @@ from ..core.errors import InputError
 from ..infra.hub import is_unreachable
 from ..infra.machine import Machine
 from ..infra.records import Record
+from ..infra.runs import Run
 from ..infra.workspace import Workspace
 from .addresses import Home, Unknown, find, open_workspace, part_of
 from .estimates import Estimate, Estimator
@@ -19,7 +21,6 @@ from .inputs import Handed, from_record, locate
 from .keys import Ingredients, differences, stage_ingredients
 from .needs import Placement, check_machine, model_names, place
 from .recipe import Recipe, load_recipe
-from .recipe_settings import BASE
 from .recipe_source import Overrides, RecipeLike
 from .validation import located
 
@@ -142,6 +143,10 @@ class Planner:
     def outside_digests(self) -> list[str]:
         return [handed.origin.artifact or handed.artifact.digest for handed in self._outside.values()]
 
+    def settled(self, name: str, records: Mapping[str, Record]) -> Node:
+        """The stage as it is to run, given the records of all that it waits for."""
+        return self.recipe.stages[name]
+
     def inputs(self, name: str, records: Mapping[str, Record]) -> dict[str, Handed]:
         """Those of the stage's inputs that exist, given the records of the stages so far."""
         handed = {}
@@ -150,7 +155,7 @@ class Planner:
                 handed[text] = self._outside[link.source].named(text)
             elif record := records.get(link.source):
                 made = from_record(self.workspace, record, part_of(record, link.address, link.source)).named(text)
-                handed[text] = made.with_prompt(self.recipe.prompt if link.source == BASE else None, self.workspace)
+                handed[text] = made.with_prompt(link.prompt, self.workspace)
         return handed
 
     def ingredients(self, name: str) -> Ingredients:
@@ -282,10 +287,14 @@ class Planner:
             reasons.append(f"continues from step {shorter.length}")
         return runs("; ".join(reasons), key)
 
+    @functools.cached_property
+    def _recent_runs(self) -> list[Run]:
+        runs = (run for run in self.workspace.runs.newest_first() if run.recipe == self.recipe.name)
+        return list(itertools.islice(runs, _RUNS_COMPARED))
+
     def _changes(self, node: Node, digests: Mapping[str, str]) -> list[str] | None:
         """Against the likest of the stage's recent runs, or None where it has had none."""
-        runs = (run for run in self.workspace.runs.newest_first() if run.recipe == self.recipe.name)
-        entries = (run.stages.get(node.name) for run in itertools.islice(runs, _RUNS_COMPARED))
+        entries = (run.stages.get(node.name) for run in self._recent_runs)
         ids = dict.fromkeys(entry.record for entry in entries if entry and entry.record)
         records = filter(None, map(self.workspace.store.record, ids))
         found = [differences(record.ingredients, self._ingredients[node.name], digests) for record in records]

@@ -1,5 +1,6 @@
 """A recipe as a Prefect flow, with a task for each stage. The store decides what is cached, and Prefect shows it."""
 
+import queue
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,9 +25,14 @@ _RECORDING_SECONDS = 15
 _DIED = "Its driver died."
 
 
-def run_flow(session: Session, run_stage: RunStage) -> None:
-    """Returns when no stage is running. Their errors stay with `run_stage`'s owner."""
+def run_flow(session: Session, run_stage: RunStage, at_once: int | None = None) -> None:
+    """Returns when no stage is running. Their errors stay with `run_stage`'s owner.
+
+    `at_once` is for hundreds of stages. It bounds the tasks, each of which holds a thread, and makes none for a stage
+    that is cached or cannot run.
+    """
     stages = session.run.stages
+    futures: dict[str, PrefectFuture[Any]] = {}
 
     def run_task(stage: str, inputs: list[Any]) -> State:
         logger = get_run_logger()
@@ -44,15 +50,20 @@ def run_flow(session: Session, run_stage: RunStage) -> None:
             return Failed(message=redact(str(error)))
         return Completed(name="Cached" if status == "cached" else "Completed", data=stages[stage].record)
 
+    def submit(name: str) -> PrefectFuture[Any]:
+        kind, parents = prefect_name(stages[name].kind), stages[name].parents
+        as_task = task(name=kind, task_run_name="{stage}", cache_policy=NO_CACHE, persist_result=False)
+        futures[name] = as_task(run_task).submit(name, [futures[parent] for parent in parents if parent in futures])
+        return futures[name]
+
     @flow(name=prefect_name(session.run.recipe), flow_run_name=session.run.id, persist_result=False)
     def run_recipe() -> State:
         session.opened("prefect", str(flow_run.id))
-        futures: dict[str, PrefectFuture[Any]] = {}
-        for name, entry in list(stages.items()):
-            as_task = task(
-                name=prefect_name(entry.kind), task_run_name="{stage}", cache_policy=NO_CACHE, persist_result=False
-            )
-            futures[name] = as_task(run_task).submit(name, [futures[parent] for parent in entry.parents])
+        if at_once:
+            _submit_in_turn(session, submit, at_once)
+        else:
+            for name in list(stages):
+                submit(name)
         for future in futures.values():
             future.wait()
         undone = [name for name, entry in stages.items() if not entry.record]
@@ -64,8 +75,24 @@ def run_flow(session: Session, run_stage: RunStage) -> None:
     state = run_recipe(return_state=True)
     if session.run.prefect_run is None:
         raise RuntimeError(state.message)
-    _wait_until_recorded(UUID(session.run.prefect_run), len(stages))
+    _wait_until_recorded(UUID(session.run.prefect_run), len(futures))
     session.closed("prefect")
+
+
+def _submit_in_turn(session: Session, submit: Callable[[str], PrefectFuture[Any]], at_once: int) -> None:
+    stages, ended, running = session.run.stages, queue.SimpleQueue[object](), 0
+    waiting = [name for name in list(stages) if not stages[name].record]
+    while not session.stopped_for():
+        ready = next((name for name in waiting if all(stages[parent].record for parent in stages[name].parents)), None)
+        if ready is not None and running < at_once:
+            waiting.remove(ready)
+            submit(ready).add_done_callback(ended.put)
+            running += 1
+        elif running:
+            ended.get()
+            running -= 1
+        else:
+            return
 
 
 def _task_runs(client: Any, flow_run_id: UUID) -> list[Any]:

@@ -35,9 +35,9 @@ class Recipe:
         return self.stages[name]
 
     def parents(self, name: str) -> list[str]:
-        return list(
-            dict.fromkeys(link.source for link in self.stages[name].links.values() if link.source in self.stages)
-        )
+        node = self.stages[name]
+        sources = [link.source for link in node.links.values() if link.source in self.stages]
+        return list(dict.fromkeys([*sources, *node.after]))
 
     def with_ancestors(self, *names: str) -> set[str]:
         found = set(names)
@@ -79,7 +79,7 @@ def check_recipe(source: Written, file: Path | None) -> Recipe:
     if top.prompt is not None and BASE not in nodes and BASE not in models:
         raise source.value["prompt"].error("`prompt` is the format of `base`, and there is none.", "Add `model:`.")
     nodes = {name: expand_every(node, nodes) for name, node in nodes.items()}
-    nodes = {name: replace(node, links=link_inputs(node, nodes, models)) for name, node in nodes.items()}
+    nodes = {name: replace(node, links=link_inputs(node, nodes, models, top.prompt)) for name, node in nodes.items()}
     nodes = _in_order(nodes)
     _keep_validation_off_the_test_sets(nodes)
     name = top.name or (file.stem if file else "recipe")

@@ -1,6 +1,6 @@
 """A recipe as it was written: YAML merged through `extends`, `--size` and `--set`, each value with its origin."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from .. import recipes
 from ..core.errors import InputError, suggest
 
 BUNDLED = Path(recipes.__file__).parent
+BUNDLED_STUDIES = BUNDLED / "studies"
 REPLACE = "replace"
 Place = tuple[str | int, ...]
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -75,9 +76,13 @@ class Written:
         return InputError(message, fix=fix, place=self.origin.label)
 
 
+Change = tuple[str, Written]  # a dotted key, and its new value
+
+
 def bundled_recipes() -> dict[str, Path]:
     """By name, the shared parts that start with `_` included."""
-    return {path.relative_to(BUNDLED).with_suffix("").as_posix(): path for path in sorted(BUNDLED.rglob("*.yaml"))}
+    files = (path for path in sorted(BUNDLED.rglob("*.yaml")) if not path.is_relative_to(BUNDLED_STUDIES))
+    return {path.relative_to(BUNDLED).with_suffix("").as_posix(): path for path in files}
 
 
 def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
@@ -107,11 +112,20 @@ def read_source(recipe: RecipeLike, size: str | None = None, overrides: Override
             known = f"Its sizes are {', '.join(sizes)}." if sizes else "Add one under `sizes:`, or drop `--size`."
             raise tree.error(f"The recipe has no size `{size}`.", suggest(size, sizes, known))
         tree = merge(tree, sizes[size])
+    return with_changes(tree, read_overrides(overrides, file)).without("sizes"), file
+
+
+def read_overrides(overrides: Overrides, file: Path | None) -> list[Change]:
+    """Their paths are relative to the current folder, or else to that of `file`."""
     folders = (Path.cwd(), *([file.parent] if file else []))
+    return [(path, Written.of(value, Origin(f"--set {path}", folders))) for path, value in _parse_overrides(overrides)]
+
+
+def with_changes(tree: Written, changes: Iterable[Change]) -> Written:
     # A new `kind` starts its mapping afresh, so it goes in before the settings that come with it.
-    for path, value in sorted(_parse_overrides(overrides), key=lambda pair: not pair[0].endswith(".kind")):
-        tree = _set(tree, path.split("."), Written.of(value, Origin(f"--set {path}", folders)))
-    return tree.without("sizes"), file
+    for path, value in sorted(changes, key=lambda change: not change[0].endswith(".kind")):
+        tree = _set(tree, path.split("."), value)
+    return tree
 
 
 def merge(base: Written | None, over: Written, place: Place = ()) -> Written:

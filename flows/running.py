@@ -16,6 +16,7 @@ from ..infra.secrets import redact
 from .addresses import Home, open_workspace
 from .graph import Node
 from .making import Maker
+from .needs import Placement
 from .planning import Names, Planner
 from .prefect_client import connected, import_prefect
 from .prefect_server import PrefectServer
@@ -78,12 +79,16 @@ def run_recipe(
 
 
 class Driver:
-    def __init__(self, planner: Planner, listener: Listener | None) -> None:
+    def __init__(
+        self, planner: Planner, listener: Listener | None, *, keeps_going: bool = False, at_once: int | None = None
+    ) -> None:
+        """If it `keeps_going`, a failure stops only the stages that follow it. `at_once` bounds those that run."""
+        self._at_once = at_once
         self._planner, self._recipe, self._workspace = planner, planner.recipe, planner.workspace
         self._plan = planner.plan()  # before anything is written, as it may refuse the run
-        self._session = Session(self._workspace, self._recipe, planner.selected, listener)
+        self._session = Session(self._workspace, self._recipe, planner.selected, listener, keeps_going=keeps_going)
         self._results: dict[str, StageResult] = {}
-        self._errors: list[LongthinkError] = []
+        self._errors: dict[str | None, LongthinkError] = {}  # by stage, or None for Prefect's own
 
     def run(self) -> RunResult:
         session, started = self._session, time.monotonic()
@@ -93,12 +98,10 @@ class Driver:
                 cached = [stage.record.digest for stage in self._plan.stages.values() if stage.record]
                 session.uses(*cached, *self._planner.outside_digests())
             session.tell({"event": "planned", **self._plan.to_json()})
-            tracker = self._tracker = Tracker(self._recipe, session)
+            tracker = self._tracker = self._open_tracker()
             try:
                 self._run_stages()
-                register = self._recipe.register
-                if register and register.name and register.model in self._results:
-                    tracker.register(self._results[register.model].record, register.name, register.alias)
+                self._conclude()
             except BaseException as error:
                 session.end("stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed", error)
                 tracker.close(error)
@@ -109,10 +112,27 @@ class Driver:
         seconds = round(time.monotonic() - started, 3)
         return RunResult(self._recipe.name, session.run.id, session.run.mlflow_run, tracker.registered, seconds, stages)
 
+    def _open_tracker(self) -> Tracker:
+        return Tracker(self._recipe, self._session)
+
+    def _warm_up(self, workers: Workers, placements: list[Placement]) -> None:
+        workers.warm_up(placements)
+
+    def _conclude(self) -> None:
+        errors = list(self._errors.values())
+        if failures := [error for error in errors if not isinstance(error, Stopped)] or errors:
+            raise failures[0]
+        if len(self._results) < len(self._plan.stages):
+            raise Stopped("Stopped.", fix="Run again to go on.")
+        register = self._recipe.register
+        if register and register.name and register.model in self._results:
+            self._tracker.register(self._results[register.model].record, register.name, register.alias)
+
     def _run_stages(self) -> None:
-        for name, stage in self._plan.stages.items():
-            if stage.record:
-                self._finished(name, stage.record, ran=False)
+        with self._session.saving_once():
+            for name, stage in self._plan.stages.items():
+                if stage.record:
+                    self._finished(name, stage.record, ran=False)
         due = [name for name in self._plan.stages if name not in self._results]
         if not due:
             return
@@ -121,18 +141,13 @@ class Driver:
         self._maker = Maker(self._planner, self._session, self._tracker, workers)
         with PrefectServer(self._workspace) as server, closing(workers):
             pooled = [self._recipe.stages[name] for name in due if self._recipe.stages[name].config.pool]
-            workers.warm_up(
-                [self._planner.placement(name) for name in due if not self._recipe.stages[name].config.pool]
-            )
+            here = [name for name in due if not self._recipe.stages[name].config.pool]
+            self._warm_up(workers, [self._planner.placement(name) for name in here])
             import_prefect(self._workspace)
             server.wait(lambda: bool(self._session.stopped_for()))
             if pooled:
                 self._use_pools(pooled, server, workers)
             self._run_flow_aside(server)
-        if failures := [error for error in self._errors if not isinstance(error, Stopped)] or self._errors:
-            raise failures[0]
-        if len(self._results) < len(self._plan.stages):
-            raise Stopped("Stopped.", fix="Run again to go on.")
 
     def _use_pools(self, pooled: list[Node], server: PrefectServer, workers: Workers) -> None:
         from .ordering import PoolMaker
@@ -149,11 +164,11 @@ class Driver:
 
         with connected(url):
             try:
-                run_flow(self._session, self._run_stage)
+                run_flow(self._session, self._run_stage, self._at_once)
             except Exception as error:
                 message = redact(f"Prefect failed: {type(error).__name__}: {error}").partition("\n")[0]
                 if len(self._results) < len(self._plan.stages):
-                    self._errors.append(StageError(message, fix="The finished stages are kept. Run again to go on."))
+                    self._errors[None] = StageError(message, fix="The finished stages are kept. Run again to go on.")
                 else:
                     self._session.tell({"event": "warning", "message": f"{message} Every stage is stored."})
 
@@ -179,7 +194,7 @@ class Driver:
             return "cached"
         try:
             records = {other: result.record for other, result in list(self._results.items())}
-            record, ran = self._maker.make(self._recipe.stages[name], records, listen)
+            record, ran = self._maker.make(self._planner.settled(name, records), records, listen)
             self._finished(name, record, ran=ran)
         except Exception as error:
             explained = self._failed(name, error)
@@ -217,7 +232,7 @@ class Driver:
             error.fix = "The disk is full. Free some space, as with `longthink gc`, and run again to resume."
         status = "stopped" if isinstance(error, Stopped) else "failed"
         error.place = f"stage `{name}`: {error.place}" if error.place else f"stage `{name}`"
-        self._errors.append(error)
+        self._errors[name] = error
         self._session.update_stage(name, status=status)
         self._session.tell({"event": "finished", "status": status}, name)
         return error

@@ -24,8 +24,16 @@ class NotStarted(Stopped):
 
 
 class Session:
-    def __init__(self, workspace: Workspace, recipe: Recipe, stages: list[str], listener: Listener | None) -> None:
-        self.workspace, self._listener = workspace, listener
+    def __init__(
+        self,
+        workspace: Workspace,
+        recipe: Recipe,
+        stages: list[str],
+        listener: Listener | None,
+        *,
+        keeps_going: bool = False,
+    ) -> None:
+        self.workspace, self._listener, self._keeps_going = workspace, listener, keeps_going
         self.run = Run(
             id=new_run_id(),
             recipe=recipe.name,
@@ -35,7 +43,7 @@ class Session:
         )
         self._stop_file = workspace.runs.stop_file(self.run)
         self._lock = threading.RLock()
-        self._halted = False
+        self._halted = self._saves_later = False
         self._stopped_at: float | None = None
 
     @contextlib.contextmanager
@@ -62,8 +70,8 @@ class Session:
         return self._stopped_at is not None and self._stop_file.read_text() == AT_ONCE
 
     def halt(self) -> None:
-        """After a failure, the running stages finish and no other starts."""
-        self._halted = True
+        """After a failure, the running stages finish and no other starts, unless the run keeps going."""
+        self._halted = not self._keeps_going
 
     def check(self) -> None:
         if self._halted or self.stopped_for():
@@ -83,10 +91,22 @@ class Session:
             self.run.stages[name] = self.run.stages[name].model_copy(update=facts)
             self._save()
 
+    @contextlib.contextmanager
+    def saving_once(self) -> Iterator[None]:
+        """For many changes in a row, as each would write the whole entry again."""
+        with self._lock:
+            self._saves_later = True
+            try:
+                yield
+            finally:
+                self._saves_later = False
+                self._save()
+
     def uses(self, *digests: str | None) -> None:
         with self._lock:
-            self.run.uses = sorted({*self.run.uses, *filter(None, digests)})
-            self._save()
+            if fresh := set(filter(None, digests)).difference(self.run.uses):
+                self.run.uses = sorted({*self.run.uses, *fresh})
+                self._save()
 
     def opened(self, system: Literal["mlflow", "prefect"], run_id: str) -> None:
         with self._lock:
@@ -115,5 +135,7 @@ class Session:
                 runs.save(run)
 
     def _save(self) -> None:
+        if self._saves_later:
+            return
         with contextlib.suppress(OSError):  # on a full disk, the stage's own error says more
             self.workspace.runs.save(self.run)

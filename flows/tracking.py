@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,6 @@ from .mlflow_runs import StageRuns, final_points, flatten
 from .recipe import Recipe
 from .session import Session
 
-_BATCH_SECONDS = 2.0
 _RETRY_SECONDS = 3.0
 
 
@@ -32,6 +31,8 @@ class _Live:
 
 
 class Tracker:
+    batch_seconds = 2.0  # between two sendings of a stage's curves
+
     def __init__(self, recipe: Recipe, session: Session) -> None:
         self._recipe, self._session = recipe, session
         self.registered: str | None = None
@@ -47,7 +48,7 @@ class Tracker:
         live = self._live[draft.id] = _Live()
 
         def start() -> None:
-            live.run = live.run or self._runs.start(draft, self._parent, draft.created.timestamp())
+            live.run = live.run or self._start_stage(draft)
             self._links[draft.stage] = live.run.link
             self._runs.describe(live.run, draft)
 
@@ -106,17 +107,17 @@ class Tracker:
 
         self._later(register)
 
+    def parent_id(self) -> str | None:
+        """Waits for the parent run to be made, unless MLflow has failed."""
+        while not (self._session.run.mlflow_run or self._warned):
+            time.sleep(0.02)
+        return self._session.run.mlflow_run
+
     def close(self, error: BaseException | None) -> None:
         """Returns when all is sent, or MLflow has failed once more. What is missing then arrives with the next run."""
 
         def end() -> None:
-            stages = self._session.run.stages
-            lines = [
-                f"- [{markdown.text(name)}]({self._links[name]}): {markdown.text(entry.kind)}, {entry.status}"
-                for name, entry in stages.items()
-                if name in self._links
-            ]
-            description = "\n".join([markdown.text(self._recipe.description), "", *lines]).strip()
+            description = f"{markdown.text(self._recipe.description)}\n\n{self._summary()}".strip()
             self._runs.mlflow.log(self._parent.id, tags={DESCRIPTION: description})
             self._runs.mlflow.end_run(self._parent.id, _status(error))
             self._session.closed("mlflow")
@@ -125,6 +126,19 @@ class Tracker:
         self._closing.set()
         self._wake.set()
         self._thread.join()
+
+    def _start_stage(self, draft: Record) -> TrackedRun:
+        return self._runs.start(draft, self._parent, draft.created.timestamp())
+
+    def _summary(self) -> str:
+        return self._list_stages(self._session.run.stages)
+
+    def _list_stages(self, names: Iterable[str]) -> str:
+        entries = {name: self._session.run.stages[name] for name in names if name in self._links}
+        return "\n".join(
+            f"- [{markdown.text(name)}]({self._links[name]}): {markdown.text(entry.kind)}, {entry.status}"
+            for name, entry in entries.items()
+        )
 
     @functools.cached_property
     def _runs(self) -> StageRuns:
@@ -162,7 +176,7 @@ class Tracker:
     def _work(self) -> None:
         while not (self._closing.is_set() and not self._queue):
             if not self._queue:
-                if not self._wake.wait(_BATCH_SECONDS):
+                if not self._wake.wait(self.batch_seconds):
                     self._queue.append(self._send_events)
                 self._wake.clear()
                 continue

@@ -19,7 +19,7 @@ PUBLIC = {
         Lineage Night Pairing Plan Recipe Report Resolved RunResult Schedule StagePlan StageResult collect_garbage
         compare_models evaluate init_recipe list_recipes list_schedules load_recipe pause_schedule plan_recipe
         remove_schedule resolve run_nightly run_recipe schedule_recipe serve_pool serve_ui start_schedule
-        trace_lineage write_report
+        trace_lineage write_report StudyResult run_study
     """,
     "longthink.infra": "",
     "longthink.modeling": "",

@@ -1,0 +1,86 @@
+"""One self-contained page about a study. It has no script, and every value is escaped."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import phrases, study_tables
+from ..study_results import Interval, StudyResult
+from ..study_tables import Figures, measured
+from .charts import Chart, Line, Point, lay_out, round_ticks
+
+_FILES = Path(__file__).parent
+_COLOURS = 8
+
+
+def render_study(result: StudyResult) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FILES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters = (phrases.percent, phrases.percent_range, phrases.points, phrases.points_range, phrases.number)
+    environment.filters |= {function.__name__: function for function in (*filters, phrases.counted)}
+    environment.filters["as_json"] = lambda value: json.dumps(value, ensure_ascii=False)
+    environment.globals["lay_out"] = lay_out
+    return environment.get_template("study.html").render(
+        result=result,
+        colours={name: number % _COLOURS for number, name in enumerate(result.arms)},
+        faults=study_tables.faults(result),
+        notes=study_tables.notes(result),
+        sections=[_section(result, measure) for measure in result.measures],
+        cost=study_tables.cost_table(result),
+        style="".join((_FILES / name).read_text(encoding="utf-8") for name in ("page.css", "study.css")),
+    )
+
+
+class _Axis:
+    """Places values along a track, in percent of its width."""
+
+    def __init__(self, values: Sequence[float], intervals: Sequence[Interval | None]) -> None:
+        values = [*values, *(end for interval in intervals for end in interval or ())] or [0]
+        self.ticks = round_ticks(min(values), max(values))
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+
+
+def _section(result: StudyResult, measure: str) -> dict[str, Any]:
+    found = measured(result, measure)
+    changes = [each.difference for each in found.values() if each.difference]
+    values = [value for each in found.values() for value in each.values.values()]
+    return {
+        "measure": measure,
+        "rows": list(zip(found.values(), study_tables.measure_table(result, measure).rows, strict=True)),
+        "figures": Figures.of(result, measure),
+        "means": _Axis(values, [each.interval for each in found.values()]),
+        "changes": changes and _Axis([0, *(each.mean for each in changes)], [each.interval for each in changes]),
+        "charts": _curves(result, measure),
+    }
+
+
+def _curves(result: StudyResult, measure: str) -> list[Chart]:
+    curves = {name: each.curve for name, each in measured(result, measure).items() if each.curve}
+    numbers = {name: number for number, name in enumerate(result.arms)}
+
+    def chart(along: str, label: str) -> Chart:
+        lines = [
+            Line(
+                name + " (dashed)" * (numbers[name] >= _COLOURS),
+                [Point(getattr(point, along), point.value) for point in curve],
+                numbers[name] % _COLOURS,
+                dashed=numbers[name] >= _COLOURS,
+            )
+            for name, curve in curves.items()
+        ]
+        return Chart(f"{measure} by {label}", label, lines, "The mean over seeds.")
+
+    if not curves:
+        return []
+    samples = all(curve[-1].tokens for curve in curves.values())
+    return [chart("step", "step"), *([chart("tokens", "generated tokens")] if samples else [])]

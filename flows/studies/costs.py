@@ -1,0 +1,55 @@
+"""What stages spent, in tokens. It is read from their records, so it outlives their files."""
+
+from collections.abc import Iterable, Mapping
+
+from ...infra.records import Record
+from ...infra.store import Store
+from ..graph import Node
+from ..recipe import Recipe
+
+Steps = dict[int, dict[str, float]]  # the metrics of each training step
+
+
+class Ledger:
+    def __init__(self, recipe: Recipe, store: Store) -> None:
+        self._recipe, self._store = recipe, store
+        self._steps: dict[str, Steps] = {}
+
+    def steps(self, record: Record) -> Steps:
+        if record.id not in self._steps:
+            steps: Steps = {}
+            for event in self._store.events(record):
+                if event["event"] == "metrics":
+                    steps.setdefault(event["step"], {}).update(event["values"])
+            self._steps[record.id] = dict(sorted(steps.items()))
+        return self._steps[record.id]
+
+    def generated(self, names: Iterable[str], records: Mapping[str, Record]) -> int:
+        return sum(self._spent(name, records, "sampled_tokens") for name in names)
+
+    def trained(self, names: Iterable[str], records: Mapping[str, Record]) -> int:
+        metrics = {name: "tokens" if records[name].kind in ("sft", "mid_train") else "trained_tokens" for name in names}
+        return sum(self._spent(name, records, metric) for name, metric in metrics.items())
+
+    def is_uncounted(self, name: str, records: Mapping[str, Record]) -> bool:
+        """Whether a model wrote for this stage, and the stage does not say how much."""
+        asks_a_model = any(given.kind in ("model", "server") for given in records[name].inputs)
+        return records[name].makes == "problems" and asks_a_model and "sampled_tokens" not in records[name].metrics
+
+    def inherited(self, node: Node, records: Mapping[str, Record]) -> Steps:
+        """The steps that a stage with `continue_from` takes over, and lists as its own first ones."""
+        link = node.links.get(getattr(node.config, "continue_from", None) or "")
+        if link is None or (earlier := records.get(link.source)) is None:
+            return {}
+        address = link.address.removeprefix("@")
+        last = earlier.best_checkpoint if address == "best" else int(address or earlier.metrics.get("steps", 0))
+        return {step: row for step, row in self.steps(earlier).items() if step <= (last or 0)}
+
+    def _spent(self, name: str, records: Mapping[str, Record], metric: str) -> int:
+        record = records[name]
+        if record.makes == "evaluation":
+            return 0
+        if metric in record.metrics:
+            return int(record.metrics[metric])
+        inherited = self.inherited(self._recipe.stages[name], records)
+        return int(sum(row.get(metric, 0) for step, row in self.steps(record).items() if step not in inherited))
