@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import get_args
 
 from ..core.errors import InputError
-from ..data_pipeline import clean_problems, load_problems
+from ..data_pipeline import clean_problems
 from ..data_pipeline.exporting import check_target, dropped_file, export
 from ..data_pipeline.question_forms import Form
-from . import output
-from .inspect import add_reading_arguments, print_notes, read
+from . import output, reading_arguments
 
 _CLEANING_FLAGS = ("duplicates", "similarity", "overlap", "keep_distinct_traces", "drop", "max_answer_length")
 
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-distinct-traces", action="store_true", help="keep copies whose solutions differ")
     parser.add_argument("--drop", action="extend", nargs="+", choices=get_args(Form), help="forms of question to drop")
     parser.add_argument("--max-answer-length", type=int, metavar="N", help="drop answers of more characters")
-    add_reading_arguments(parser)
+    reading_arguments.add_source(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,9 +36,7 @@ def run(args: argparse.Namespace) -> int:
     for source in (args.file, *args.against):
         if any(Path(source).resolve() == target.resolve() for target in (args.out, dropped_file(args.out))):
             raise InputError(f"Writing {args.out} would overwrite the input {source}.", fix="Choose another `--out`.")
-    loaded, against = read(args), [load_problems(source) for source in args.against]
-    for test_set in against:
-        print_notes(test_set)
+    loaded, against = reading_arguments.read(args), [reading_arguments.load(source) for source in args.against]
     options = {name: value for name in _CLEANING_FLAGS if (value := getattr(args, name)) is not None}
     result = clean_problems(loaded.problems, [test_set.problems for test_set in against], **options)
     result.dropped = loaded.dropped + result.dropped
@@ -47,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
     summary, rows = result.summary(), len(result.kept) + len(result.dropped)
     if not result.kept:
-        output.err.print("No problem is left.", style="yellow")
+        output.warn("No problem is left.")
     if args.json:
         output.print_json({"read": rows, **summary, "out": args.out, "dropped_rows": dropped_file(args.out)})
         return 0

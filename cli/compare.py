@@ -12,7 +12,7 @@ from ..evaluation.comparison import Flip
 from ..evaluation.phrases import conclusion, counted, percent, points, points_range
 from ..flows import Pairing, compare_models
 from . import evaluation_arguments
-from .output import err, out, print_json, printable
+from .output import one_line, out, print_json, printable, warn
 from .progress import RunProgress
 from .tables import print_table
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         if not args.json:
             _print(benchmark, pairing, args.all)
         for warning in pairing.comparison.warnings:
-            err.print(printable(f"Warning, on {benchmark}: {warning}"), style="yellow", soft_wrap=True)
+            warn(f"Warning, on {benchmark}: {warning}")
     if args.json:
         benchmarks = {
             benchmark: {
@@ -80,13 +80,8 @@ def _print(benchmark: str, pairing: Pairing, every_flip: bool) -> None:
 
 def _print_flips(title: str, flips: Sequence[Flip], every_flip: bool) -> None:
     shown = flips if every_flip else flips[:_FLIPS_SHOWN]
-    rows = ([flip.problem_id, f"{flip.a:.0%}", f"{flip.b:.0%}", _one_line(flip.question)] for flip in shown)
+    rows = ([flip.problem_id, f"{flip.a:.0%}", f"{flip.b:.0%}", one_line(flip.question, 80)] for flip in shown)
     out.print()
     print_table(
         ["id", "A", "B", "question"], rows, title + ("" if len(shown) == len(flips) else "; --all lists them all")
     )
-
-
-def _one_line(text: str, width: int = 80) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= width else f"{line[: width - 1]}…"

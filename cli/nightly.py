@@ -6,9 +6,10 @@ The exit status is 1 after a significant regression.
 import argparse
 from typing import Any
 
+from ..evaluation.phrases import percent, points, points_range
 from ..flows import run_nightly
 from . import recipe_arguments
-from .output import err, out, print_json, printable
+from .output import out, print_json, printable, warn
 from .progress import RunProgress
 from .tables import print_table
 
@@ -21,11 +22,11 @@ def run(args: argparse.Namespace) -> int:
     with RunProgress() as progress:
         night = run_nightly(args.recipe, size=args.size, overrides=args.set, on_event=progress)
     for warning in dict.fromkeys(each for score in night.benchmarks.values() for each in score.get("warnings", [])):
-        err.print(printable(f"Warning: {warning}"), style="yellow", soft_wrap=True)
+        warn(f"Warning: {warning}")
     if args.json:
         print_json(night.to_json())
     else:
-        if night.champion:
+        if night.champion and night.benchmarks:
             header = ["benchmark", night.challenger or "", night.champion, "difference, in points", "verdict"]
             print_table(header, ([name, *_cells(score)] for name, score in night.benchmarks.items()))
         out.print(printable(night.summary()), soft_wrap=True)
@@ -33,6 +34,5 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cells(score: dict[str, Any]) -> list[str]:
-    low, high = score["difference_interval"]
-    difference = f"{100 * score['difference']:+.1f}  ({100 * low:+.1f} to {100 * high:+.1f})"
-    return [f"{score['accuracy']:.1%}", f"{score['champion']:.1%}", difference, score["verdict"]]
+    difference = f"{points(score['difference'])}  ({points_range(score['difference_interval'])})"
+    return [percent(score["accuracy"]), percent(score["champion"]), difference, score["verdict"]]

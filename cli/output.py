@@ -24,6 +24,15 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
+def one_line(text: str | None, width: int) -> str:
+    line = " ".join((text or "").split())
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def warn(text: str) -> None:
+    err.print(printable(text), style="yellow", soft_wrap=True)
+
+
 def print_json(value: Any) -> None:
     """Strict JSON on stdout: NaN and infinity become null, and a path its text."""
     stream = _json_streams[-1] if _json_streams else sys.stdout

@@ -7,7 +7,7 @@ that made or used it, and all that this run was made from.
 import argparse
 
 from ..flows import write_report
-from .output import err, out, print_json, printable
+from .output import out, print_json, printable, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     report = write_report(args.ref, args.out, log=not args.no_log)
     if report.warning:
-        err.print(printable(f"Warning: {report.warning}"), style="yellow", soft_wrap=True)
+        warn(f"Warning: {report.warning}")
     if args.json:
         print_json({"path": report.path.resolve(), "run_id": report.run_id})
     else:

@@ -5,13 +5,11 @@ that `inspect` reads. A row may hold a list of responses. Exit status 0 means th
 """
 
 import argparse
-import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from ruamel.yaml import YAML, YAMLError
 
 from ..core.errors import InputError
 from ..core.generation import ModelOpener
@@ -22,10 +20,10 @@ from ..data_pipeline.layouts import Layout, LayoutOptions
 from ..data_pipeline.rows import Broken
 from ..data_pipeline.tables import scan_rows
 from ..data_pipeline.values import BadRow, as_text, is_blank, plain_name
-from ..flows.recipe_source import Origin, Written
+from ..flows.recipe_source import Origin, Written, read_source
 from ..flows.validation import validate
 from ..verifiers import Grader, VerifierSettings
-from . import output
+from . import output, reading_arguments
 from .tables import print_table
 
 _RESPONSE_COLUMNS = (
@@ -54,15 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="a verifier setting, as in code.time_limit=2"
     )
-    group = parser.add_argument_group("reading")
-    group.add_argument(
-        "--column", action="append", default=[], metavar="ROLE=NAME", help="name a column, as in response=generated"
-    )
-    group.add_argument("--sheet", metavar="NAME", help="of a workbook")
-    group.add_argument("--encoding", metavar="NAME", help="such as gb18030")
-    group.add_argument("--delimiter", metavar="CHARACTER", help="between the cells of a table")
-    group.add_argument("--first-choice", type=int, choices=[0, 1], help="the number of the first option")
-    group.add_argument("--decimal-comma", action=argparse.BooleanOptionalAction, help="read the answer 2,5 as 2.5")
+    reading_arguments.add_file(parser.add_argument_group("reading"), "response=generated")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,23 +82,12 @@ def run(args: argparse.Namespace) -> int:
 def _settings(args: argparse.Namespace) -> VerifierSettings:
     flags = {"use": args.verifier or ("reward_model" if args.reward_model else None), "strict": args.strict}
     flags |= {"judge": args.judge, "reward_model": args.reward_model}
-    given: dict[str, Any] = {name: value for name, value in flags.items() if value}
-    for path, value in map(_setting, args.set):
-        name, _, inner = path.removeprefix("verifier.").partition(".")
-        earlier = given.get(name)
-        given[name] = (earlier if isinstance(earlier, dict) else {}) | {inner: value} if inner else value
+    overrides = [text.removeprefix("verifier.") for text in args.set]
+    given = read_source({name: value for name, value in flags.items() if value}, overrides=overrides)[0].plain()
     if args.judge_url and not args.judge:
         raise InputError("`--judge-url` needs the model's name on that server.", fix="Add `--judge NAME`.")
     written = Written.of(given, Origin("the command line", (Path.cwd(),)))
     return validate(VerifierSettings, written, ("verifier",), Path.cwd())[0]
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    path, _, value = text.partition("=")
-    with contextlib.suppress(YAMLError, ValueError):
-        if path and value:
-            return path, YAML(typ="safe", pure=True).load(value)
-    raise InputError(f"`--set {text}` is not KEY=VALUE in YAML.", fix="Write it as `--set code.time_limit=2`.")
 
 
 def _think_tags(args: argparse.Namespace) -> PromptFormat:
@@ -145,7 +124,7 @@ def _read(args: argparse.Namespace) -> Iterator[_Item]:
     if not all(columns.values()):
         raise InputError("A `--column` names no column.", fix="Write it as `--column response=NAME`.")
     named = columns.pop("response", None)
-    flags = {name: getattr(args, name) for name in ("sheet", "encoding", "delimiter", "first_choice", "decimal_comma")}
+    flags = {name: getattr(args, name) for name in reading_arguments.FILE_FLAGS}
     written = Written.of(flags | {"columns": columns}, Origin("the command line", ()))
     options = validate(LayoutOptions, written, (), Path.cwd())[0]
     notes: dict[str, None] = {}
@@ -169,7 +148,7 @@ def _read(args: argparse.Namespace) -> Iterator[_Item]:
         yield from (_Item(row.place, replace(problem, id=row.place), response) for response in responses)
     layout.finish([])  # for its notes
     for note in notes:
-        output.err.print(output.printable(f"{args.file.name}: {note}"), style="yellow", soft_wrap=True)
+        output.warn(f"{args.file.name}: {note}")
 
 
 def _problem(row: dict[str, Any], layout: Layout, columns: dict[str, str]) -> Problem:
@@ -199,8 +178,9 @@ def _print(items: list[_Item], verdicts: list[Verdict], counts: dict[str, Any], 
         (item, verdict) for item, verdict in zip(items, verdicts, strict=True) if everything or not verdict.correct
     ]
     words = {True: "right", False: "wrong", None: "could not judge"}
+    short = functools.partial(output.one_line, width=40)
     rows = [
-        (item.place, words[v.correct], f"{v.score:.2f}", _short(item.problem.answer), _short(v.answer), v.reason)
+        (item.place, words[v.correct], f"{v.score:.2f}", short(item.problem.answer), short(v.answer), v.reason)
         for item, v in (pairs if everything else pairs[:_SHOWN])
     ]
     if rows:
@@ -219,8 +199,3 @@ def _print(items: list[_Item], verdicts: list[Verdict], counts: dict[str, Any], 
             f"overruled them on {judge['disagreed']:,} and gave no verdict on {judge['no_verdict']:,}.",
             soft_wrap=True,
         )
-
-
-def _short(text: str | None) -> str:
-    text = " ".join((text or "").split())
-    return text if len(text) <= 40 else text[:39] + "…"
