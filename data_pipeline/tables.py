@@ -16,6 +16,7 @@ from .grids import delimited_rows, find_delimiter, sample_grid, workbook_rows
 from .json_rows import json_rows
 from .rows import MAX_ROW_SIZE, Broken, FileOptions, Note, Row, too_large
 from .streams import find_encoding, has_undecoded_bytes, lines_of, open_bytes, open_text
+from .values import plain_name
 
 _WEB_PAGE = ("This is a web page.", "Download the raw file, or set `format: document` to read the page as text.")
 _NOT_DATA = {
@@ -25,16 +26,6 @@ _NOT_DATA = {
     b"<!doctype html": _WEB_PAGE,
     b"<html": _WEB_PAGE,
 }
-
-
-def read_rows(path: Path | str, options: FileOptions | None = None) -> list[Row]:
-    """Every row of a file, as a dict with a `place`. A broken row raises `InputError`."""
-    rows = []
-    for row in scan_rows(Path(path), options or FileOptions(), lambda remark: None):
-        if isinstance(row, Broken):
-            raise InputError(row.message, place=row.place, fix=row.fix)
-        rows.append(row)
-    return rows
 
 
 def scan_rows(path: Path, options: FileOptions, note: Note, wanted: Collection[str] = ()) -> Iterator[Row | Broken]:
@@ -47,16 +38,6 @@ def scan_rows(path: Path, options: FileOptions, note: Note, wanted: Collection[s
         raise InputError(f"{error.strerror}.", place=str(path), fix="Name a file that you can read.") from None
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, SyntaxError) as error:
         raise _damaged(path, error) from None
-
-
-def is_plain_text(path: Path) -> bool:
-    """The one thing told from a name, since prose cannot be told from a table that lacks a header."""
-    if not re.search(r"\.(txt|md)(\.\w{2,3})?$", path.name, re.IGNORECASE):
-        return False
-    with open_text(path, find_encoding(path, lambda remark: None)) as text:
-        sample = text.read(2**16)
-    grid = sample_grid(sample, find_delimiter(sample))
-    return not _looks_like_json(sample) and not any(len(cells) > 1 and names_a_problem(cells) for cells in grid[:5])
 
 
 def _scan(path: Path, options: FileOptions, note: Note, wanted: Collection[str]) -> Iterator[Row | Broken]:
@@ -83,7 +64,7 @@ def _scan(path: Path, options: FileOptions, note: Note, wanted: Collection[str])
         yield from json_rows(path, encoding, note)
     elif options.format == "document":
         yield _document(path, encoding)
-    elif options.format == "text" or (options.format == "auto" and not options.encoding and is_plain_text(path)):
+    elif options.format == "text" or (options.format == "auto" and _is_prose(path, sample, options, wanted)):
         yield from _paragraphs(path, encoding)
     else:
         yield from delimited_rows(path, encoding, options.delimiter, wanted, note)
@@ -93,6 +74,14 @@ def _looks_like_json(sample: str) -> bool:
     """By its start, or by its next lines where the first is broken."""
     opens = re.match(r'(?:[\s\ufeff]|(?://|```).*\n)*+(\{|\[\s*([\[\]{"]|$))', sample)
     return bool(opens or re.match(r'(.*\n){1,3}\{".*\}\s*(\n|$)', sample))
+
+
+def _is_prose(path: Path, sample: str, options: FileOptions, wanted: Collection[str]) -> bool:
+    """The one thing told from a name, since prose cannot be told from a table that lacks a header."""
+    if options.delimiter or not re.search(r"\.(txt|md)(\.\w{2,3})?$", path.name, re.IGNORECASE):
+        return False
+    headers = [cells for cells in sample_grid(sample, find_delimiter(sample, wanted))[:5] if len(cells) > 1]
+    return not any(names_a_problem(cells) or any(plain_name(cell) in wanted for cell in cells) for cells in headers)
 
 
 def _document(path: Path, encoding: str) -> Row | Broken:

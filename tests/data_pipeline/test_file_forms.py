@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 
 from longthink.core import InputError
 from longthink.data_pipeline import grids, json_rows, load_problems, streams
-from longthink.data_pipeline.tables import read_rows
+from longthink.data_pipeline.rows import FileOptions
+from longthink.data_pipeline.tables import scan_rows
 
 PAIRS = [('Zoë has 3 pens, "red" ones; how many?', "007"), ("Half of 1,\nas a fraction?", "1/2"), ("Sodium?", "NA")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -194,4 +195,13 @@ def test_what_the_standard_library_writes_is_read_back(tmp_path_factory, pairs, 
         csv.writer(text, delimiter=form).writerows([("question", "answer"), *pairs])
     file = tmp_path_factory.getbasetemp() / "round-trip"
     file.write_bytes(text.getvalue().encode())
-    assert read_rows(file) == rows
+    assert list(scan_rows(file, FileOptions(), print)) == rows
+
+
+def test_a_text_file_is_prose_in_any_encoding_and_a_table_under_any_named_header(tmp_path):
+    (book := tmp_path / "book.txt").write_text("一加一等于二。\n\n二加二等于四。\n", encoding="gb18030")
+    (sheet := tmp_path / "sheet.txt").write_text("Frage\tAntwort\n1+1?\t2\n")
+    paragraphs = load_problems(book, encoding="gb18030").problems
+    [row] = load_problems(sheet, columns={"question": "Frage", "answer": "Antwort"}).problems
+    assert [paragraph.conclusion for paragraph in paragraphs] == ["一加一等于二。", "二加二等于四。"]
+    assert (row.question, row.answer) == ("1+1?", "2")
