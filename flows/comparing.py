@@ -49,6 +49,8 @@ def compare_models(
                 f"`{a}` and `{b}` have been evaluated on no benchmark in common.",
                 fix="Name the two models, and add `--on BENCHMARK`.",
             )
+    # Open-ended prompts have no accuracy. Where there is nothing else, `compare` says so.
+    pairs = [pair for pair in pairs if all(each.measures["accuracy"] is not None for each in pair)] or pairs
     return {second.benchmark: Pairing(first, second, compare(first, second)) for first, second in pairs}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..core.errors import InputError, LongthinkError, StageError
+from ..evaluation import Result, compare, read_results
 from ..infra.files import hold_lock
 from ..infra.mlflow_adapter import DESCRIPTION, Mlflow, TrackedRun, explained_faults
 from ..infra.secrets import redact
@@ -24,7 +25,7 @@ Outcome = Literal["ran", "first", "unchanged", "noise", "better", "worse"]
 HISTORY_TAG = "longthink.history"
 _ALPHA = 0.05
 _WORDS: dict[Outcome, str] = {
-    "ran": "ran, with no champion to compare with",
+    "ran": "ran, with nothing to compare",
     "first": "is the first champion",
     "unchanged": "is the champion itself",
     "noise": "differs from the champion by no more than noise",
@@ -114,7 +115,9 @@ def _night(recipe: Recipe, workspace: Workspace, on_event: Listener | None) -> N
 
     records = {name: stage.record for name, stage in result.stages.items()}
     model = planner.inputs(contest.evaluation, records)[contest.challenger]
-    outcome, benchmarks = _judge(contested, contest, twin, result)
+    ours = _scored(contested, result, contest.evaluation, contest.challenger)
+    theirs = _scored(contested, result, twin) if twin and twin in result.stages else ours
+    outcome, benchmarks = _judge(ours, theirs if champion else None)
     if champion is None and model.origin.kind == "server":
         outcome = "ran"
     compared = f"{REGISTRY}{champion.name}/{champion.number}" if champion else None
@@ -144,27 +147,19 @@ def _is_the_champion(planner: Planner, contest: Contest, twin: str) -> bool:
     return challenger is not None and challenger.origin.digest == champion.origin.digest
 
 
-def _judge(
-    recipe: Recipe, contest: Contest, twin: str | None, result: RunResult
-) -> tuple[Outcome, dict[str, dict[str, Any]]]:
-    from ..evaluation import compare, read_results
+def _scored(recipe: Recipe, result: RunResult, evaluation: str, model: str | None = None) -> list[Result]:
+    """The results of `model`, or of the stage's only one, less those on open-ended prompts, which have no accuracy."""
+    config = recipe.stages[evaluation].shown_config()
+    results = read_results(result.stages[evaluation].path, config["models"], config["benchmarks"])
+    return [each for each in results if model in (None, each.model) and each.measures["accuracy"] is not None]
 
-    config = recipe.stages[contest.evaluation].shown_config()
-    stage = result.stages[contest.evaluation]
-    ours = [
-        each
-        for each in read_results(stage.path, config["models"], config["benchmarks"])
-        if each.model == contest.challenger
-    ]
-    scores = {
-        name: {"accuracy": score["accuracy"], "interval": score["interval"]}
-        for name, score in stage.metrics[contest.challenger].items()
-    }
-    if twin is None:
+
+def _judge(ours: list[Result], theirs: list[Result] | None) -> tuple[Outcome, dict[str, dict[str, Any]]]:
+    scores = {each.benchmark: {name: each.measures[name] for name in ("accuracy", "interval")} for each in ours}
+    if not ours:
+        return "ran", scores
+    if theirs is None:
         return "first", scores
-    theirs = (
-        read_results(result.stages[twin].path, ["champion"], config["benchmarks"]) if twin in result.stages else ours
-    )
     for champion, challenger in zip(theirs, ours, strict=True):
         paired = compare(champion, challenger)
         # Bonferroni: or a recipe with many benchmarks would fail, or promote, by chance on many nights.

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from longthink.core import InputError
-from longthink.flows import list_schedules, run_nightly, run_recipe, schedule_recipe
+from longthink.flows import compare_models, list_schedules, run_nightly, run_recipe, schedule_recipe
 from longthink.infra.workspace import Workspace
 from support.commands import Command, call, call_json, wait_until_gone, write_recipe
 from support.servers import wait_for
@@ -38,17 +38,17 @@ def webhook(monkeypatch):
         server.shutdown()
 
 
-def watching(sevens, folder, model, **nightly):
-    stages = {
-        "test": {"kind": "load", "source": str(sevens[0].parent / "test.jsonl")},
-        "check": {"kind": "evaluate", "models": ["base"], "benchmarks": ["test"], "max_tokens": 12, "temperature": 0},
-    }
+def watching(sevens, folder, model, benchmarks=("test",), **nightly):
+    test = {"kind": "load", "source": str(sevens[0].parent / "test.jsonl")}
+    sets = {"test": test, "open": {**test, "verifier": "none", "limit": 1}}
+    check = {"kind": "evaluate", "models": ["base"], "benchmarks": list(benchmarks), "max_tokens": 12, "temperature": 0}
+    stages = {**{name: sets[name] for name in benchmarks}, "check": check}
     return write_recipe(folder / "watch.yaml", stages, model=model, nightly=nightly)
 
 
 @pytest.mark.slow
 def test_nights_over_a_folder_that_is_overwritten(sevens, webhook, tmp_path, capsys, mlflow_client):
-    recipe = watching(sevens, tmp_path, "latest", promote=True, webhook_env="NIGHTLY_HOOK")
+    recipe = watching(sevens, tmp_path, "latest", ["open", "test"], promote=True, webhook_env="NIGHTLY_HOOK")
 
     def save(stage):
         shutil.copytree(sevens[1].stages[stage].path, tmp_path / "latest", dirs_exist_ok=True)
@@ -63,6 +63,8 @@ def test_nights_over_a_folder_that_is_overwritten(sevens, webhook, tmp_path, cap
     save("base")
     status, printed, _ = call(capsys, "nightly", recipe, "--json")
 
+    assert first.benchmarks.keys() == better.benchmarks.keys() == {"test"}  # open-ended prompts have no accuracy
+    assert compare_models(f"{first.run.id}:check", f"{better.run.id}:check").keys() == {"test"}
     assert (first.outcome, first.promoted) == ("first", "models:/watch/1")
     assert (better.outcome, better.champion, better.promoted) == ("better", "models:/watch/1", "models:/watch/2")
     assert better.benchmarks["test"]["difference"] == 1  # so the champion kept its weights when the folder changed
