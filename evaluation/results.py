@@ -68,8 +68,9 @@ def write_summary(folder: Path, results: Sequence[dict[str, Any]]) -> None:
     (folder / SUMMARY).write_text(text + "\n", encoding="utf-8")
 
 
-def read_results(folder: Path, models: Sequence[str] = (), benchmarks: Sequence[str] = ()) -> list[Result]:
+def read_results(folder: Path | str, models: Sequence[str] = (), benchmarks: Sequence[str] = ()) -> list[Result]:
     """The results in an evaluation's folder. `models` and `benchmarks` name them, in the order of the stage's lists."""
+    folder = Path(folder)
     if not (folder / SUMMARY).is_file():
         raise InputError(f"{folder} holds no evaluation.", fix="Name the output of an `evaluate` stage, or of `eval`.")
     return [

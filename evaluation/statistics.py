@@ -43,6 +43,8 @@ def interval(scores: Sequence[float], clusters: Sequence[Hashable] | None = None
     """
     from scipy.special import betaincinv
 
+    if not all(0 <= score <= 1 for score in scores):
+        raise ValueError("A score lies outside 0 to 1. Give shares, and not percentages or counts.")
     units = _units(scores, clusters)
 
     def end(unseen: float, quantile: float) -> float:
@@ -88,7 +90,7 @@ def paired_difference(
 
 def _units(scores: Sequence[float], clusters: Sequence[Hashable] | None) -> list[tuple[float, float]]:
     """Each independent unit's mean score and size."""
-    if not scores:
+    if len(scores) == 0:
         raise ValueError("There are no scores.")
     members: dict[Hashable, list[float]] = defaultdict(list)
     for cluster, score in zip(range(len(scores)) if clusters is None else clusters, scores, strict=True):

@@ -104,3 +104,11 @@ def test_equal_results_leave_room_for_a_difference():
     difference = paired_difference([0.0] * 30)
     assert not difference.significant
     assert difference.interval == pytest.approx((-0.116, 0.116), abs=0.003)  # Clopper-Pearson on 0 of 30
+
+
+def test_scores_may_be_an_array_and_have_to_be_shares():
+    scores = [1.0, 0.0, 0.5]
+    assert interval(np.array(scores)) == interval(scores)
+    assert paired_difference(np.array(scores)) == paired_difference(scores)
+    with pytest.raises(ValueError, match="outside 0 to 1"):
+        interval([100, 0, 50])

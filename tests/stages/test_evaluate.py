@@ -67,7 +67,7 @@ def test_the_artifact_holds_samples_and_protocol_and_no_names(tmp_path):
         evaluate(context, [name], samples=3, temperature=0.6)
         contents.append([file.read_bytes() for file in sorted(context.out.rglob("*.*"))])
     assert contents[0] == contents[1]
-    [result] = read_results(context.out, ["second"], ["test"])
+    [result] = read_results(str(context.out), ["second"], ["test"])
     assert [sample.response for sample in result.samples[2:4]] == ["\\boxed{0}", "\\boxed{2}"]
     assert (result.protocol["sampling"]["temperature"], result.protocol["verifier"]["used"]) == (0.6, ["exact"])
 
