@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,6 +17,7 @@ from longthink.evaluation.report.page import render
 from longthink.evaluation.report.scores import boards
 from longthink.evaluation.report.steps import Step
 from longthink.evaluation.report.training import training_curves
+from support.chromium import browser  # noqa: F401
 from support.reports import MARKUP, example_steps, measured, solves_below, trained
 
 values = st.floats(-1e9, 1e9)
@@ -107,20 +107,8 @@ def test_no_text_of_a_user_or_a_model_becomes_markup(steps):
     assert not re.search(r"""(src|href)=["'][^#]|url\(|@import""", page)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=program, args=flags)
-
-
 @pytest.fixture
-def page(browser, steps, tmp_path):
+def page(browser, steps, tmp_path):  # noqa: F811
     (file := tmp_path / "report.html").write_text(render("a" * 80, steps), encoding="utf-8")
     opened, faults = browser.new_page(viewport={"width": 360, "height": 740}), []
     opened.on("pageerror", faults.append)

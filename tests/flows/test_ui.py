@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import signal
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from longthink.flows import run_recipe
 from longthink.flows.prefect_server import standing_server
 from longthink.infra.workspace import Workspace
+from support.chromium import browser  # noqa: F401
 from support.commands import Command, wait_until_gone
 from support.toy_stages import toy
 
@@ -15,17 +15,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def page():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        context = playwright.chromium.launch(executable_path=program, args=flags).new_context(
-            viewport={"width": 1560, "height": 1200}
-        )
+def page(browser):  # noqa: F811
+    with browser.new_context(viewport={"width": 1560, "height": 1200}) as context:
         context.set_default_timeout(120_000)
         # MLflow's assistant looks for model servers on this machine, and both pages ask their makers for news.
         context.route(re.compile(r"^(?!http://127\.0\.0\.1)|/ajax-api/.*assistant"), lambda route: route.abort())

@@ -88,6 +88,11 @@ def outcomes(result):
     return [(sample.response, sample.finish, sample.correct) for sample in result.samples]
 
 
+@pytest.fixture(autouse=True)
+def progress_from_the_first_reply(monkeypatch):
+    monkeypatch.setattr("longthink.stages.replies._INSTANT", -1)
+
+
 class After(Reporter):
     """Acts once, when this many samples are in."""
 
