@@ -1,11 +1,14 @@
 """This machine's cores, memory and GPUs, shared out among the stages that run side by side."""
 
 import contextlib
+import functools
 import os
 import shutil
 import socket
 import subprocess
+import tempfile
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,19 +43,21 @@ def find_gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1", "NoDevFiles")]
-    if shutil.which("nvidia-smi") is None:
-        return []
-    query = subprocess.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True)
-    return query.stdout.split() if query.returncode == 0 else []
+    return _ask_driver("--query-gpu=index")
 
 
 def gpu_memory(gpus: list[str]) -> int | None:
     """The bytes of the smallest of them, or None if the driver does not tell."""
-    if not gpus or shutil.which("nvidia-smi") is None:
-        return None
-    command = ["nvidia-smi", f"--id={','.join(gpus)}", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    sizes = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    sizes = _ask_driver(f"--id={','.join(gpus)}", "--query-gpu=memory.total") if gpus else []
     return min(map(int, sizes)) * 2**20 if sizes and all(map(str.isdigit, sizes)) else None
+
+
+def _ask_driver(*arguments: str) -> list[str]:
+    """A line for each GPU."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = subprocess.run(["nvidia-smi", *arguments, "--format=csv,noheader,nounits"], capture_output=True, text=True)
+    return query.stdout.strip().splitlines() if query.returncode == 0 else []
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Need:
 @dataclass(eq=False)
 class Share:
     need: Need
-    gpus: dict[str, BaseFileLock]
+    gpus: dict[str, list[BaseFileLock]]
 
 
 class Machine:
@@ -93,8 +98,7 @@ class Machine:
     def give_back(self, share: Share) -> None:
         with self._lock:
             self._shares.remove(share)
-            for lock in share.gpus.values():
-                lock.release()
+            _release(share.gpus.values())
 
     def _fits(self, need: Need) -> bool:
         taken = [share.need for share in self._shares]
@@ -104,18 +108,39 @@ class Machine:
         cores_fit = not cores or not need.cores or cores + need.cores <= self.cores
         return cores_fit and (not memory or memory + need.memory <= self.memory)
 
-    def _lock_gpus(self, count: int) -> dict[str, BaseFileLock] | None:
-        """Lock files, so that two runs in one workspace do not take one GPU either."""
-        locks: dict[str, BaseFileLock] = {}
+    def _lock_gpus(self, count: int) -> dict[str, list[BaseFileLock]] | None:
+        """Lock files, so that two runs do not take one GPU either."""
+        held: dict[str, list[BaseFileLock]] = {}
         for gpu in self.gpus:
-            if len(locks) < count:
-                name = f"gpu-{digest_of([socket.gethostname(), gpu])[:16]}"
-                lock = FileLock(self._lock_folder / name, thread_local=False)
-                with contextlib.suppress(Timeout):
-                    lock.acquire(blocking=False)
-                    locks[gpu] = lock
-        if len(locks) == count:
-            return locks
-        for lock in locks.values():
-            lock.release()
+            if len(held) < count:
+                held[gpu] = [FileLock(file, thread_local=False) for file in self._lock_files(gpu)]
+                try:
+                    for lock in held[gpu]:
+                        lock.acquire(blocking=False)
+                except Timeout:
+                    _release([held.pop(gpu)])
+        if len(held) == count:
+            return held
+        _release(held.values())
         return None
+
+    def _lock_files(self, gpu: str) -> list[Path]:
+        """Two containers may share only the workspace, and two workspaces only the machine's temporary folder.
+
+        A GPU goes by its UUID, since a container or a Slurm job numbers its own from 0.
+        """
+        if (uuid := self._uuids.get(gpu, gpu)).startswith(("GPU-", "MIG-")):
+            name = f"gpu-{digest_of(uuid)[:16]}"
+            return [self._lock_folder / name, Path(tempfile.gettempdir(), f"longthink-{os.getuid()}-{name}")]
+        return [self._lock_folder / f"gpu-{digest_of([socket.gethostname(), gpu])[:16]}"]
+
+    @functools.cached_property
+    def _uuids(self) -> dict[str, str]:
+        lines = (line.partition(",") for line in _ask_driver("--query-gpu=index,uuid"))
+        return {index.strip(): uuid.strip() for index, _, uuid in lines}
+
+
+def _release(gpus: Iterable[list[BaseFileLock]]) -> None:
+    for locks in gpus:
+        for lock in locks:
+            lock.release()
