@@ -47,8 +47,7 @@ PIPELINE = {
     },
     "report": {"kind": "evaluate", "models": ["cold", "rl"], "benchmarks": ["raw"], "samples": 4, "max_tokens": 32},
 }
-# Kills in every stage, for a longer trial. At 0 there is one each in SFT, RL and evaluation.
-KILL_ROUNDS = int(os.environ.get("LONGTHINK_TEST_KILL_ROUNDS", 0))
+KILL_ROUNDS = int(os.environ.get("LONGTHINK_TEST_KILL_ROUNDS", 1))  # in every stage
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +97,17 @@ def test_a_full_disk_and_then_too_little_memory_lose_no_step(faulty, unbroken, m
     stored = [event["step"] for event in Workspace().store.events(stage.record) if event["event"] == "metrics"]
     tracked = mlflow_client().get_metric_history(stage.record.mlflow_run, "loss")
     assert stored == sorted(point.step for point in tracked) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
+def test_a_dead_rank_ends_the_others_and_loses_no_step(faulty, unbroken):
+    with pytest.raises(StageError, match=r"A rank was lost(.|\n)*Run again to resume"):
+        faulty(fault="death", on_rank=1, after=2, resources={"device": "cpu", "ranks": 2})
+    assert not [each for each in psutil.process_iter(["cmdline"]) if str(Workspace().home) in str(each.info["cmdline"])]
+    stage, said = faulty()  # in one process, as a second launch would double the test's time
+
+    assert [line for line in said if line.startswith("Resuming")] == ["Resuming after step 2."]
+    assert distance(stage, unbroken[1].stages["short"]) < 2e-5
 
 
 @pytest.mark.skipif(not os.environ.get("LONGTHINK_TEST_LAUNCHERS"), reason="minutes; set LONGTHINK_TEST_LAUNCHERS=1")
@@ -159,11 +169,11 @@ def status_of(stage, earlier_runs):
 def test_kills_at_random_moments_and_a_lost_prefect_database_change_no_result(unbroken, home, tmp_path, monkeypatch):
     shutil.copy(unbroken[0] / "train.jsonl", tmp_path)
     recipe, rng = write_recipe(tmp_path / "killed.yaml", PIPELINE), random.Random(KILL_ROUNDS)
-    targets = [stage for stage in PIPELINE for _ in range(KILL_ROUNDS)] or ["cold", "rl", "report"]
+    targets = [stage for stage in PIPELINE for _ in range(KILL_ROUNDS)]
 
     for number, stage in enumerate(targets):
         earlier = {run.id for run in Workspace().runs.newest_first()}
-        with Command("run", recipe) as command:
+        with Command("run", recipe, "--until", stage) as command:  # so that a late kill skips no later stage
             wait_for(lambda: status_of(stage, earlier) != "waiting" or command.poll() is not None)  # noqa: B023
             if command.poll() is not None:
                 assert command.returncode == 0, command.stderr.read()
@@ -178,6 +188,7 @@ def test_kills_at_random_moments_and_a_lost_prefect_database_change_no_result(un
             command.kill()
             if processes:
                 wait_until_gone(processes)
+    assert sum(run.status == "killed" for run in Workspace().runs.newest_first()) >= 2
     assert all(Workspace().store.damage(record) is None for record in Workspace().store.records())
 
     monkeypatch.delenv("PREFECT_API_URL")  # it starts a server with a new database, which knows none of those runs
