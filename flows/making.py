@@ -71,6 +71,7 @@ class Maker:
             memo = self._workspace.memo if any(each.artifact.kind in _WRITERS for each in inputs.values()) else None
             need = self._planner.placement(node.name).need
             with self._share(need, listen) as share, self._store.keeping_work(key, memo):
+                self._planner.take_up_unfinished(node.name, digests, shorter)
                 self._session.stage_began(node.name, key)
                 attempts, warning = itertools.count(1), None
                 while record is None:

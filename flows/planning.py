@@ -22,6 +22,7 @@ from .keys import Ingredients, differences, stage_ingredients
 from .needs import Placement, check_machine, model_names, place
 from .recipe import Recipe, load_recipe
 from .recipe_source import Overrides, RecipeLike
+from .unfinished import find_unfinished, take_up_unfinished
 from .validation import located
 
 Names = str | Sequence[str] | None
@@ -176,6 +177,11 @@ class Planner:
         family = self.family(name, digests)
         return self.workspace.store.longest_shorter(*family) if family and name not in self.forced else None
 
+    def take_up_unfinished(self, name: str, digests: Mapping[str, str], shorter: Record | None) -> None:
+        """For the holder of the stage's lock."""
+        if (family := self.family(name, digests)) and name not in self.forced:
+            take_up_unfinished(self.workspace.store, self._ingredients[name].key(digests), *family, shorter)
+
     def placement(self, name: str) -> Placement:
         node = self.recipe.stages[name]
         sources = [node.links[text].source for text in model_names(node)]
@@ -283,8 +289,12 @@ class Planner:
         reasons = reasons or ["has not run yet"]
         if key and any((store.work_folder(key) / "work").glob("*")):
             reasons.append("resumes unfinished work")
-        elif key and (shorter := self.shorter_run(name, digests)):
-            reasons.append(f"continues from step {shorter.length}")
+        elif key and (family := self.family(name, digests)):
+            shorter = self.shorter_run(name, digests)
+            if unfinished := find_unfinished(store, *family, shorter):
+                reasons.append(f"resumes a run of another length from step {unfinished[0]}")
+            elif shorter:
+                reasons.append(f"continues from step {shorter.length}")
         return runs("; ".join(reasons), key)
 
     @functools.cached_property
