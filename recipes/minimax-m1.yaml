@@ -2,7 +2,7 @@ name: minimax-m1
 description: "MiniMax-M1: CISPO and growing lengths, on a hybrid linear-attention mixture of experts."
 extends: _paper
 model: MiniMaxAI/MiniMax-Text-01-hf
-resources: {ranks: 512}
+resources: {ranks: 512}  # ours; no `resources` fit this model on 80 GB GPUs, so set `model` to a smaller one
 
 stages:
   # The paper's data is not public, so both sets are ours, and so are the settings of the cold start.

@@ -5,7 +5,7 @@ model: deepseek-ai/DeepSeek-V3-Base
 prompt:
   template: plain
   system: Reason inside <think> and </think>, and then give the answer.  # the wording is ours
-resources: {ranks: 512}  # ours
+resources: {ranks: 512}  # ours; no `resources` fit this model on 80 GB GPUs, so set `model` to a smaller one
 
 stages:
   raw: {kind: load, source: agentica-org/DeepScaleR-Preview-Dataset}  # ours: the paper's problems are not public

@@ -7,7 +7,7 @@ models:
   student: {model: Qwen/Qwen2.5-32B, prompt: {template: plain, overlong_prompt: drop}}
   helpful: Skywork/Skywork-Reward-V2-Qwen3-8B  # ours: the paper's reward models are not public
   harmless: OpenAssistant/reward-model-deberta-v3-large-v2  # ours
-resources: {ranks: 512}  # ours
+resources: {ranks: 512}  # ours; no `resources` fit this model on 80 GB GPUs, so set `model` to a smaller one
 
 stages:
   # The paper's data is not public, so these three sets are ours.

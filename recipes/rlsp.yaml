@@ -5,6 +5,7 @@ model: meta-llama/Llama-3.1-8B-Instruct
 models:
   teacher: Qwen/QwQ-32B-Preview
   judge: {server: {url: "https://api.openai.com/v1", model: gpt-4o-mini}}
+resources: {offload: true, engine: {tensor_parallel: 2, replicas: 4}}  # ours
 
 stages:
   raw: {kind: load, source: DigitalLearningGmbH/MATH-lighteval, split: train}

@@ -6,6 +6,8 @@ models:  # ours, all three
   judge: Qwen/Qwen3-4B-Instruct-2507
   strong_a: Qwen/Qwen3-32B
   strong_b: deepseek-ai/DeepSeek-R1-Distill-Qwen-32B
+# Ours. The judge runs beside the first rank, and takes `kv_cache_gb` there.
+resources: {offload: true, sequence_parallel: 8, kv_cache_gb: 4, engine: {tensor_parallel: 4, replicas: 2}}
 
 stages:
   raw: {kind: load, source: BytedTsinghua-SIA/DAPO-Math-17k}  # ours
