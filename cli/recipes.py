@@ -1,4 +1,4 @@
-"""List the bundled recipes, print one, or list the settings of a kind of stage."""
+"""List the bundled recipes, or print one, the settings of a kind of stage, or the JSON Schema."""
 
 import argparse
 import json
@@ -12,6 +12,7 @@ from ..core.errors import InputError
 from ..flows import list_recipes
 from ..flows.recipe_settings import RecipeSettings
 from ..flows.recipe_source import find_recipe, read_yaml
+from ..flows.schema import recipe_schema
 from ..stages import find_stage
 from .output import out, print_json
 from .tables import print_table
@@ -20,13 +21,16 @@ from .tables import print_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="print this recipe")
     parser.add_argument("--kind", help="list the settings of this kind of stage; `recipe` for the top level")
+    parser.add_argument("--schema", action="store_true", help="print the JSON Schema of a recipe, for an editor")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.name and args.kind:
-        raise InputError("NAME does not go with `--kind`.", fix="Drop one of them.")
-    if args.kind:
-        settings = list(_settings(RecipeSettings if args.kind == "recipe" else find_stage(args.kind).config))
+    if sum(map(bool, (args.name, args.kind, args.schema))) > 1:
+        raise InputError("NAME, `--kind` and `--schema` do not go together.", fix="Keep one of them.")
+    if args.schema:
+        print_json(recipe_schema())
+    elif args.kind:
+        settings = list_settings(args.kind)
         if args.json:
             print_json({"settings": settings})
         else:
@@ -44,6 +48,10 @@ def run(args: argparse.Namespace) -> int:
         print_table(["recipe", "what it does"], ([each.name, each.description] for each in list_recipes()))
         out.print("\n`longthink recipes NAME` prints one, and `longthink init --from NAME` copies it.", soft_wrap=True)
     return 0
+
+
+def list_settings(kind: str) -> list[dict[str, Any]]:
+    return list(_settings(RecipeSettings if kind == "recipe" else find_stage(kind).config))
 
 
 def _settings(config: type[BaseModel], prefix: str = "", outer: tuple[type, ...] = ()) -> Iterator[dict[str, Any]]:
