@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from .settings import Settings
 
 # What modeling/ does with a device, which `plan` has to know without torch.
-HEAD_CHUNK = {"cpu": 12_000_000, "cuda": 256_000_000}  # logits that are computed at once
+HEAD_CHUNK = {"cpu": 2_000_000, "cuda": 256_000_000}  # logits that are computed at once
 ZERO_BUCKET = 200_000_000  # gradients that are reduced at once, at most
 VLLM_FROM_PARAMETERS = 20_000_000  # a smaller model is done before vLLM has started
 # The MLPs of mixtures of experts are laid out differently from one `transformers` release to the next.

@@ -1,6 +1,8 @@
 """Chooses the device, precision and threads for this machine."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +34,15 @@ def cpu_has_fast_bf16() -> bool:
     return bool(native) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def keep_freed_memory() -> None:
+    """glibc hands a pass's activations back to the kernel, and the next pass then faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h; each is set to its highest value
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**25)
+
+
 def choose_device(resources: Resources) -> torch.device:
     if resources.device == "cuda" and not torch.cuda.is_available():
         raise InputError("`resources.device` is `cuda`, but torch finds no GPU.", fix="Set it to `auto` or `cpu`.")
@@ -48,6 +59,7 @@ def choose_hardware(resources: Resources, parameters: int) -> Hardware:
         torch.cuda.set_device(device)
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
+        keep_freed_memory()
         fast = cpu_has_fast_bf16() and parameters >= BF16_FROM_PARAMETERS
     bf16 = resources.precision == "bf16" or (resources.precision == "auto" and fast)
     return Hardware(device, torch.bfloat16 if bf16 else torch.float32)
