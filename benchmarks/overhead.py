@@ -1,20 +1,20 @@
 """What the pipeline costs beside the work, against the Prefect and MLflow glue that one would otherwise write.
 
-Both chain eight stages that do nothing, in a new folder, with no server set up. Each figure is a whole process.
-
-    python benchmarks/overhead.py [--repeats 3]
+Both chain eight stages that do nothing, in a new folder, with no server set up. Each figure is a whole process, and
+`ratio` is how many times as fast a fully cached run is.
 """
 
 import argparse
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from sides import Figures, ratio, show, spreads
 
 from longthink.infra.workspace import NO_TELEMETRY
 
@@ -51,43 +51,48 @@ def recipe() -> str:
     return json.dumps({"stages": stages})
 
 
-def measure(folder: Path, *arguments: str) -> tuple[float, float]:
-    """Seconds on the clock, and on the CPU with all child processes."""
+def measure(folder: Path, *arguments: str) -> Figures:
+    """`cpu_seconds` counts child processes too."""
     unset = ("LONGTHINK_HOME", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "PYTHONDONTWRITEBYTECODE")
     variables = {name: value for name, value in os.environ.items() if name not in unset} | NO_TELEMETRY
     variables |= {"PREFECT_HOME": str(folder / "prefect"), "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300"}
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     subprocess.run([sys.executable, *arguments], cwd=folder, env=variables, check=True, capture_output=True)
     seconds, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return {"seconds": seconds, "cpu_seconds": after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime}
+
+
+OURS = ("-m", "longthink")
+CASES = {  # in this order, in one folder
+    "first run": (*OURS, "run", "recipe.yaml"),
+    "first run, glue": ("glue.py",),
+    "cached run": (*OURS, "run", "recipe.yaml"),
+    "cached run, glue": ("glue.py",),
+    "one stage again": (*OURS, "run", "recipe.yaml", "--only", "s1"),
+    "plan": (*OURS, "plan", "recipe.yaml"),
+    "--help": (*OURS, "--help"),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=3)
-    times: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for _ in range(parser.parse_args().repeats):
-        with tempfile.TemporaryDirectory() as name:
-            folder, ours = Path(name), ("-m", "longthink")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each case")
+    parser.add_argument("--json", action="store_true", help="print JSON, with a top-level `ratio`")
+    arguments = parser.parse_args()
+    runs: dict[str, list[Figures]] = {name: [] for name in CASES}
+    for _ in range(arguments.repeats):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
             (folder / "recipe.yaml").write_text(recipe())
             (folder / "glue.py").write_text(GLUE)
-            for case, arguments in (
-                (("first run", "longthink"), (*ours, "run", "recipe.yaml")),
-                (("first run", "glue"), ("glue.py",)),
-                (("cached run", "longthink"), (*ours, "run", "recipe.yaml")),
-                (("cached run", "glue"), ("glue.py",)),
-                (("one stage again", "longthink"), (*ours, "run", "recipe.yaml", "--only", "s1")),
-                (("plan", "longthink"), (*ours, "plan", "recipe.yaml")),
-                (("--help", "longthink"), (*ours, "--help")),
-            ):
-                times.setdefault(case, []).append(measure(folder, *arguments))
-
-    medians = {case: [statistics.median(column) for column in zip(*runs, strict=True)] for case, runs in times.items()}
-    print("| | longthink, s (CPU s) | glue, s (CPU s) | ratio |\n|---|---|---|---|")
-    for case in dict.fromkeys(case for case, _ in times):
-        ours, glue = medians[case, "longthink"], medians.get((case, "glue"))
-        peer = f"{glue[0]:.1f} ({glue[1]:.1f}) | {ours[0] / glue[0]:.2f}" if glue else " | "
-        print(f"| {case} | {ours[0]:.2f} ({ours[1]:.2f}) | {peer} |")
+            for name, command in CASES.items():
+                runs[name].append(measure(folder, *command))
+    results = spreads(runs)
+    headline = {
+        "ratio": ratio(results, "seconds", "cached run, glue", "cached run"),
+        "first_run_ratio": ratio(results, "seconds", "first run, glue", "first run"),
+    }
+    show(headline, results, arguments)
 
 
 if __name__ == "__main__":

@@ -31,12 +31,14 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 def serve_if_asked(arguments: argparse.Namespace, sides: Mapping[str, Side]) -> None:
     """In a child process, measure one side and exit."""
     if arguments.side:
+        from longthink.modeling.hardware import keep_freed_memory
+
+        keep_freed_memory()  # it speeds a peer up as well
         print(f"\n{_MARK}{json.dumps(sides[arguments.side](arguments))}", flush=True)
         sys.exit()
 
 
 def alternate(names: Sequence[str], arguments: argparse.Namespace) -> dict[str, dict[str, Figures]]:
-    """By side and figure: the median, the lowest and the highest."""
     runs: dict[str, list[Figures]] = {name: [] for name in names}
     environment = {**os.environ, "OMP_NUM_THREADS": str(arguments.threads)}
     for _ in range(arguments.repeats):
@@ -47,6 +49,11 @@ def alternate(names: Sequence[str], arguments: argparse.Namespace) -> dict[str, 
                 sys.exit(f"{done.stderr[-3000:]}\nThe side `{name}` failed.")
             runs[name].append(json.loads(done.stdout.rpartition(_MARK)[2].splitlines()[0]))
             print(f"{name}: {runs[name][-1]}", file=sys.stderr)
+    return spreads(runs)
+
+
+def spreads(runs: Mapping[str, Sequence[Figures]]) -> dict[str, dict[str, Figures]]:
+    """By side and figure: the median, the lowest and the highest."""
 
     def spread(values: list[float]) -> Figures:
         return {"median": median(values), "low": min(values), "high": max(values)}
