@@ -1,6 +1,7 @@
 """A store whose source of truth is a URL. The workspace is its cache, and has the same layout.
 
 An artifact's manifest goes up after its files, and a key after its record, so a kill leaves nothing that looks whole.
+Until then the workspace has `unsent/ID` for the record.
 """
 
 import shutil
@@ -11,7 +12,7 @@ from typing import Any
 
 from ..core.errors import InputError, StageError
 from .claims import Claims
-from .files import hold_lock, link_or_copy, write_atomically
+from .files import hold_lock, is_locked, link_or_copy, write_atomically
 from .hashing import FileHashes
 from .leases import Lease
 from .records import FORMAT, MANIFEST, MODEL_CARD, Record, check_format
@@ -40,6 +41,7 @@ class SharedStore(Store):
     @contextmanager
     def gc_lock(self) -> Iterator[None]:
         with self.local_gc_lock(), self._lease("gc", shared=True):
+            self._finish_uploads()
             yield
             self.claims.send_due()
 
@@ -104,10 +106,12 @@ class SharedStore(Store):
             raise StageError(f"`{record.stage}`: {fault}.", fix=f"Run the recipe `{record.recipe}` to make it again.")
 
     def commit(self, record: Record, out: Path, *, card: str | None, logs: Mapping[str, str]) -> None:
+        write_atomically(unsent := self.root / "unsent" / record.id, "")
         super().commit(record, out, card=card, logs=logs)
         with self.sending():
             self._upload(record)
             self.shelf.write(f"keys/{record.key}", record.id)
+        unsent.unlink(missing_ok=True)
 
     def publish(self, record: Record) -> None:
         with self.sending():
@@ -117,6 +121,18 @@ class SharedStore(Store):
 
     def keeping_work(self, key: str, memo: Path | None) -> AbstractContextManager[None]:
         return backed_up(self.shelf, self.work_folder(key), memo)
+
+    def _finish_uploads(self) -> None:
+        """Those that a kill or an outage cut short. Their stages are cached here, so nothing else would send them."""
+        for unsent in self.root.glob("unsent/*"):
+            record = super().record(unsent.name)
+            if record is None or is_locked(self.lock_file(record.key)):  # its maker may still be at it
+                continue
+            if self._damage_here(record) is None:
+                self._upload(record)
+                if (self.newest(record.key) or record).created <= record.created:
+                    self.shelf.write(f"keys/{record.key}", record.id)
+            unsent.unlink(missing_ok=True)
 
     def _lease(self, name: str, **options: Any) -> Lease:
         """For one who holds this machine's lock of that name."""

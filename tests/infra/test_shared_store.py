@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from longthink.core import InputError, StageError, Stopped
+from longthink.infra.shelf import Shelf, Unavailable
 from longthink.infra.workspace import Workspace
 from support.commands import Command, write_recipe
 from support.servers import wait_for
@@ -36,6 +37,24 @@ def test_a_key_follows_its_newest_making_on_any_machine(machine):
     again = make(machine("two").store, {"model.safetensors": "other"})
 
     assert machine("one").store.cached("key") == again
+
+
+def test_an_upload_that_was_cut_short_is_finished_by_the_next_run(machine, monkeypatch):
+    def refuse(*_):
+        raise Unavailable("Away.")
+
+    old = make(machine("one").store, {"model.safetensors": "old"})
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(Shelf, "upload", refuse)
+        make(machine("one").store)
+    assert machine("two").store.cached("key") == old
+
+    with machine("one").store.gc_lock():  # as every run does first
+        pass
+
+    store = machine("two").store
+    store.fetch(record := store.cached("key"))
+    assert read(store.path(record)).items() > FILES.items()
 
 
 def test_a_damaged_cache_is_mended_and_a_damaged_shared_copy_is_made_again(machine):
