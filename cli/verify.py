@@ -82,6 +82,8 @@ def run(args: argparse.Namespace) -> int:
 def _settings(args: argparse.Namespace) -> VerifierSettings:
     flags = {"use": args.verifier or ("reward_model" if args.reward_model else None), "strict": args.strict}
     flags |= {"judge": args.judge, "reward_model": args.reward_model}
+    if bare := next((text for text in args.set if "=" not in text[1:]), None):
+        raise InputError(f"`--set {bare}` is not KEY=VALUE.", fix="Write it as `--set code.time_limit=2`.")
     overrides = [text.removeprefix("verifier.") for text in args.set]
     given = read_source({name: value for name, value in flags.items() if value}, overrides=overrides)[0].plain()
     if args.judge_url and not args.judge:

@@ -83,6 +83,7 @@ def test_the_table_shows_what_failed_and_keeps_text_as_text(verify):
         ('{"response": "1", "answer": "1"}\n{"response": oops}\n', [], "rows.jsonl:2"),
         ("", [], "no rows"),
         ([{"response": "1", "answer": "1"}], ["--set", "time_limt=1"], "time_limit"),
+        ([{"response": "1", "answer": "1"}], ["--set", "strict"], "--set code.time_limit=2"),
         ([{"response": "1", "answer": "1"}], ["--verifier", "maths"], "math,"),
         ([{"response": "1", "answer": "1", "verifier": "os:system"}], [], "never decides what code runs"),
     ],
