@@ -1,19 +1,21 @@
 """Run a recipe: every stage that is not cached.
 
-Ctrl-C saves and stops, and the same command resumes.
+It ends by saying where the model and the report are. Ctrl-C saves and stops, and the same command resumes.
 """
 
 import argparse
-import shlex
+from pathlib import Path
 
 from ..flows import RunResult, run_recipe
 from ..flows.model_card import headline
 from ..infra.secrets import redact
 from ..infra.workspace import Workspace
 from . import recipe_arguments
-from .output import out, print_json, printable
+from .output import out, print_json, printable, warn
 from .progress import RunProgress, duration
 from .tables import print_accuracy, print_table
+
+_REPORT = "report.html"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +26,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with RunProgress() as progress:
         result = run_recipe(args.recipe, **recipe_arguments.chosen(args), on_event=progress)
+    report = _report(result)
     if args.json:
-        print_json(result.to_json())
+        print_json({**result.to_json(), "report": report})
     else:
-        print_result(result)
+        _print_result(result, report)
     return 0
 
 
-def print_result(result: RunResult) -> None:
+def _report(result: RunResult) -> Path | None:
+    """The page of a run that has a model or an evaluation. One that made nothing new shares an earlier run's."""
+    if all(stage.record.makes == "problems" for stage in result.stages.values()):
+        return None
+    runs, records = Workspace().runs, {name: stage.record.id for name, stage in result.stages.items()}
+    for run in runs.newest_first() if all(stage.status == "cached" for stage in result.stages.values()) else ():
+        is_alike = (run.recipe, {name: stage.record for name, stage in run.stages.items()}) == (result.recipe, records)
+        if is_alike and (page := runs.root / run.id / _REPORT).exists():
+            return page
+    from ..flows import write_report
+
+    try:
+        return write_report(result.id, runs.root / result.id / _REPORT, log=False).path
+    except Exception as error:  # the run's work is stored, so its result is still to be told
+        warn(f"Warning: the report was not written: {type(error).__name__}: {error}")
+        return None
+
+
+def _print_result(result: RunResult, report: Path | None) -> None:
     rows = (
         [name, s.kind, s.status, duration(s.seconds) if s.seconds else "", s.digest[:12], headline(s.metrics, 3)]
         for name, s in result.stages.items()
@@ -46,9 +67,8 @@ def print_result(result: RunResult) -> None:
         is_here = all((stage.path / file).exists() for file in stage.record.files)
         place = stage.path if is_here else f"{redact(Workspace().store.shelf.url)}/artifacts/{stage.digest}"
         lines.append(f"Model `{name}`: {place}")
+    if report:
+        lines.append(f"Report: {report}")
     if result.registered:
-        lines.append(f"Registered: {result.registered}")
-    lines.append(
-        f"`longthink report {shlex.quote(result.recipe)}` writes a page to share, and `longthink ui` opens MLflow."
-    )
+        lines.append(f"Registered in MLflow, which `longthink ui` opens: {result.registered}")
     out.print(printable("\n".join(lines)), soft_wrap=True)

@@ -115,7 +115,7 @@ class Estimator:
     def _shape(self, name: str) -> Shape | None:
         if name not in self._shapes:
             node, handed = self._recipe.stages.get(name), self._outside.get(name)
-            self._shapes[name] = self._made_shape(node) if node else handed and _stored_shape(handed)
+            self._shapes[name] = self._made_shape(node) if node else handed and stored_shape(handed)
         return self._shapes[name]
 
     def _made_shape(self, node: Node) -> Shape | None:
@@ -205,7 +205,7 @@ def _prompt(shape: Shape, response: int) -> int:
     return max(min(_PROMPT, shape.window - response), 1)
 
 
-def _stored_shape(handed: Handed) -> Shape | None:
+def stored_shape(handed: Handed) -> Shape | None:
     if handed.artifact.kind != "model":
         return None
     if handed.on_hub:
