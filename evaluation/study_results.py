@@ -28,7 +28,6 @@ class TrialResult:
     curves: dict[str, list[CurvePoint]] = field(default_factory=dict)
     generated_tokens: int | None = None  # None if it failed
     trained_tokens: int | None = None
-    uncounted: list[str] = field(default_factory=list)  # stages that generated tokens and do not say how many
     stages: dict[str, dict[str, str]] = field(default_factory=dict)
 
 

@@ -105,9 +105,14 @@ def notes(result: StudyResult) -> list[str]:
     ]
     if absent := sorted({arm.against for arm in result.arms.values() if arm.against} - result.arms.keys()):
         found.append(f"Not run, so no difference from it is shown: {', '.join(absent)}.")
-    runs = [run for arm in result.arms.values() for run in arm.runs.values()]
-    if uncounted := sorted({stage for run in runs for stage in run.uncounted}):
-        found.append(f"The cost leaves out what was generated in these stages: {', '.join(uncounted)}.")
+    flat = [
+        f"{name} ({measure})"
+        for measure in result.measures
+        for name, each in measured(result, measure).items()
+        if len(each.values) > 1 and len(set(each.values.values())) == 1
+    ]
+    if flat:
+        found.append(f"Every seed gave the same value, so the interval says nothing of the spread: {'; '.join(flat)}.")
     return found
 
 

@@ -23,8 +23,8 @@ from ..core.resources import Resources
 from ..infra.events import FileReporter, to_plain
 from ..infra.files import write_atomically
 from ..infra.secrets import redact
-from ..stages.context import Context
 from ..stages.kinds import KINDS, find_stage
+from .counting import GENERATED, CountingContext
 from .out_of_memory import OutOfMemory, as_out_of_memory
 
 _LOST_RANK = re.compile(r"gloo.*(by peer|Broken pipe)|ncclRemoteError")  # as the ranks that are left hear of it
@@ -112,10 +112,12 @@ def _run(job: Job, report: Reporter) -> dict[str, Any]:
     stage = find_stage(job.kind, job.folder)
     config = stage.config.model_validate(job.settings, context={"folder": job.folder})
     config = config.model_copy(update={"resources": job.resources})
-    context = Context(job.out, job.work, job.memo, job.inputs, job.resources, report, job.earlier)
+    context = CountingContext(job.out, job.work, job.memo, job.inputs, job.resources, report, job.earlier)
     metrics = stage.run(config, job.inputs, context)
     if not isinstance(metrics, dict | None):
         raise StageError(f"It returned a {type(metrics).__name__}.", fix="Return a dict of metrics, or nothing.")
+    if stage.makes == "problems" and context.tokens:
+        report.emit({"event": GENERATED, "tokens": context.tokens})
     return metrics or {}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ...infra.records import Record
 from ...infra.store import Store
+from ..counting import GENERATED
 from ..graph import Node
 from ..recipe import Recipe
 
@@ -25,16 +26,11 @@ class Ledger:
         return self._steps[record.id]
 
     def generated(self, names: Iterable[str], records: Mapping[str, Record]) -> int:
-        return sum(self._spent(name, records, "sampled_tokens") for name in names)
+        return sum(self._spent(name, records, "sampled_tokens") + self._asked_for(records[name]) for name in names)
 
     def trained(self, names: Iterable[str], records: Mapping[str, Record]) -> int:
         metrics = {name: "tokens" if records[name].kind in ("sft", "mid_train") else "trained_tokens" for name in names}
         return sum(self._spent(name, records, metric) for name, metric in metrics.items())
-
-    def is_uncounted(self, name: str, records: Mapping[str, Record]) -> bool:
-        """Whether a model wrote for this stage, and the stage does not say how much."""
-        asks_a_model = any(given.kind in ("model", "server") for given in records[name].inputs)
-        return records[name].makes == "problems" and asks_a_model and "sampled_tokens" not in records[name].metrics
 
     def inherited(self, node: Node, records: Mapping[str, Record]) -> Steps:
         """The steps that a stage with `continue_from` takes over, and lists as its own first ones."""
@@ -45,11 +41,14 @@ class Ledger:
         last = earlier.best_checkpoint if address == "best" else int(address or earlier.metrics.get("steps", 0))
         return {step: row for step, row in self.steps(earlier).items() if step <= (last or 0)}
 
+    def _asked_for(self, record: Record) -> int:
+        """What models wrote for a data stage."""
+        events = self._store.events(record) if record.makes == "problems" else []
+        return sum(event["tokens"] for event in events if event["event"] == GENERATED)
+
     def _spent(self, name: str, records: Mapping[str, Record], metric: str) -> int:
         record = records[name]
         if record.makes == "evaluation":
             return 0
-        if metric in record.metrics:
-            return int(record.metrics[metric])
         inherited = self.inherited(self._recipe.stages[name], records)
         return int(sum(row.get(metric, 0) for step, row in self.steps(record).items() if step not in inherited))

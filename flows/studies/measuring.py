@@ -48,7 +48,6 @@ def measure_trial(
         curves=curves,
         generated_tokens=None if undone else ledger.generated(names, records),
         trained_tokens=None if undone else ledger.trained(names, records),
-        uncounted=[own for own, name in done.items() if ledger.is_uncounted(name, records)],
         stages={own: {"name": name, **_facts(results[name])} for own, name in done.items()},
     )
 
