@@ -111,7 +111,8 @@ class RlTrainer:
             if rollout.training:
                 metrics |= self._reward(rollout.batch, step, last_step)
                 metrics |= self._learn(rollout, step, last_step)
-        self.engine.load_weights(self.policy.weights())
+        if rollout.training and self._trains_policy(step):
+            self.engine.load_weights(self.policy.weights())
         metrics |= rollout_metrics(rollout, step - 1, compares_groups=self.critic is None)
         sampled = self.sampler.attempted_tokens + _tokens([*rollout.finished, *self.rollouts.in_flight])
         metrics["sampled_tokens"] = sampled - sampled_before
@@ -129,6 +130,9 @@ class RlTrainer:
             write_rollout(rows, self.session.work / ROLLOUTS / f"step-{step}.parquet")
             self.session.report.samples(step, extremes(rows))
         return metrics
+
+    def _trains_policy(self, step: int) -> bool:
+        return not self.critic or step > self.critic.settings.warmup
 
     def _last_step(self, history: History) -> int:
         """Where schedules end. Under a token budget, that is where it would run out at the pace so far."""
@@ -155,7 +159,7 @@ class RlTrainer:
                 for response, advantage in zip(group, group_advantages(rewards, settings.advantage), strict=True):
                     response.advantages = [float(advantage)] * len(response.token_ids)
 
-        trains_policy = not self.critic or step > self.critic.settings.warmup
+        trains_policy = self._trains_policy(step)
         if trains_policy and not kl_in_reward:  # with one update, its own pass supplies the old log-probabilities
             self._score(list(filter(self.update.gives_gradient, batch)), needs_old=not settings.is_on_policy)
         lr = settings.optimizer.lr_at(step, last_step)
