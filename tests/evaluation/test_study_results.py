@@ -1,0 +1,104 @@
+import csv
+import io
+
+import pytest
+from scipy import stats
+
+from longthink.evaluation.report.study_page import render_study
+from longthink.evaluation.study_results import (
+    ArmResult,
+    CurvePoint,
+    StudyResult,
+    TrialResult,
+    mean_curve,
+    pair_by_seed,
+    summarise,
+    t_interval,
+)
+from longthink.evaluation.study_tables import faults, measure_table, notes
+from longthink.flows.studies.writing import as_csv, as_markdown
+
+
+def study_of(**arms):
+    """Each arm's values by seed. None stands for a run that failed, and the first arm is the control."""
+
+    def run(value):
+        if value is None:
+            return TrialResult("failed", ["It broke."])
+        return TrialResult("finished", [], {"score": value}, {"score": [CurvePoint(1, 5, value)]}, 10, 4)
+
+    runs = {name: dict(enumerate(map(run, values))) for name, values in arms.items()}
+    control, results = next(iter(arms)), {}
+    for name, own in runs.items():
+        against = None if name == control else control
+        measures = {"score": summarise("score", own, runs.get(against))}
+        results[name] = ArmResult(name, {name: name}, against, None, measures, own)
+    return StudyResult(control, control, "id", None, list(runs[control]), control, ["score"], results, {})
+
+
+def test_the_interval_is_students():
+    # Mean 2 and standard deviation 1; t(2) is 4.3027 at 97.5%, and 4.3027 / √3 = 2.4841.
+    assert t_interval([1, 2, 3]) == pytest.approx((2 - 2.4841, 2 + 2.4841), abs=1e-4)
+    assert t_interval([7]) is None
+
+
+def test_a_difference_is_paired_by_seed_and_not_by_position():
+    ours, theirs = {0: 0.61, 1: 0.32, 2: 0.93, 3: 0.5, 4: 0.1}, {3: 0.41, 2: 0.8, 1: 0.2, 0: 0.5, 9: 1.0}
+
+    found = pair_by_seed(ours, theirs)
+
+    peer = stats.ttest_rel([0.61, 0.32, 0.93, 0.5], [0.5, 0.2, 0.8, 0.41]).confidence_interval()
+    assert (found.pairs, found.mean) == (4, pytest.approx(0.1125))
+    assert found.interval == pytest.approx(tuple(peer))
+    assert found.leaves_out_zero  # though the two arms' own intervals overlap almost wholly
+    assert pair_by_seed({0: 1.0}, {1: 1.0}) is None
+
+
+def test_a_mean_curve_ends_with_its_shortest_seed():
+    short, long = [CurvePoint(1, 10, 1.0)], [CurvePoint(1, 30, 2.0), CurvePoint(2, 60, 9.0)]
+
+    assert mean_curve([short, long]) == [CurvePoint(1, 20, 1.5)]
+
+
+def test_a_failed_seed_shows_in_the_table_and_leaves_its_pair_out():
+    result = study_of(plain=[1, None, 3], better=[2, 9, 5], broken=[None] * 3)
+
+    # The pairs differ by 1 and 2; t(1) is 12.706, and the standard error 0.5.
+    assert measure_table(result, "score").rows == [
+        ["plain", "2 of 3", "2.00", "-10.71 to 14.71", "", "", ""],
+        ["better", "3", "5.33", "-3.39 to 14.06", "plain (2 of 3)", "+1.50", "-4.85 to +7.85"],
+        ["broken", "0 of 3", "failed", "", "", "", ""],
+    ]
+    assert faults(result) == ["Failed: plain (seed 1); broken (seed 0, 1, 2): It broke."]
+    assert result.arms["plain"].tokens == {"generated": 10, "trained": 4}
+    assert "0 of 3 seeds" in render_study(result)
+
+
+def test_one_seed_gives_no_interval_and_says_so():
+    result = study_of(plain=[0.25], other=[0.5])
+
+    assert measure_table(result, "score").rows[1][2:] == [
+        "0.500",
+        "none: one seed",
+        "plain",
+        "+0.250",
+        "none: one seed",
+    ]
+    assert notes(result)[0].startswith("One seed gives no interval")
+    assert result.to_json()["arms"]["other"]["interval"] is None
+
+
+def test_an_interval_of_no_width_is_not_passed_off_as_certainty():
+    assert notes(study_of(plain=[1, 2], stuck=[0, 0]))[-1].endswith("says nothing of the spread: stuck (score).")
+
+
+def test_names_stay_text_in_every_file():
+    name = "=1+1|<script>"
+    result = study_of(**{name: [1, 2], "lower": [0, 0]})
+
+    rows = list(csv.DictReader(io.StringIO(as_csv(result))))
+
+    assert (rows[0]["arm"], rows[1]["against"], rows[1]["difference"]) == (f"'{name}", f"'{name}", "-1.5")
+    assert "|<" not in as_markdown(result)
+    assert "<script" not in render_study(result)
+    assert "=1+1|&lt;script&gt;" in render_study(result)

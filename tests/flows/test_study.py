@@ -1,0 +1,161 @@
+"""Studies that really run, on Prefect and MLflow."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from longthink.core import Stopped
+from longthink.flows import collect_garbage, run_study
+from support.commands import call, call_json, write_recipe
+from support.pools import new_pool, worker
+from support.servers import wait_for
+from support.study_stages import scoring, starts, write_study
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_failed_run_stops_no_other_and_a_rerun_makes_only_that_one(home, tmp_path, capsys, mlflow_client):
+    measures = {
+        "score": {"stage": "last", "metric": "data.test.scores.1"},
+        "climb": {"stage": "last", "metric": "climb", "last": 2},
+    }
+    file = write_study(tmp_path, arms={"plain": {}, "better": scoring("better", 2, 4, 6)}, measures=measures)
+    (tmp_path / "fail-better0").touch()
+
+    status, printed, errors = call(capsys, "study", file, "--json")
+
+    first = json.loads(printed)
+    assert (status, first["failed"]) == (1, [{"arm": "better", "seed": 0}])
+    assert "Failed: better (seed 0): stage `better/seed0/last`: It was told to fail." in errors
+    assert first["arms"]["better"]["measures"]["score"]["values"] == {"1": 4, "2": 6}
+    assert "2 of 3" in Path(first["files"]["markdown"]).read_text()
+    assert call_json(capsys, "status", file)["runs"][0]["status"] == "failed"
+    made = ["first0", *(f"{arm}{seed}" for seed in range(3) for arm in ("plain", "better"))]
+    assert sorted(starts(tmp_path)) == sorted((name,) for name in made)
+
+    client = mlflow_client()
+    runs = client.search_runs([client.get_experiment_by_name("study-trial").experiment_id])
+    names = {run.info.run_id: run.info.run_name for run in runs}
+    tree = {run.info.run_name: names.get(run.data.tags.get("mlflow.parentRunId")) for run in runs}
+    by_name = {run.info.run_name: run for run in runs}
+    assert (len(runs), names[first["run_id"]]) == (1 + 6 + 7, "study-trial")
+    assert tree["first"] == tree["better, seed 2"] == "study-trial"
+    assert tree["better/seed2/last"] == "better, seed 2"
+    for name in ("better, seed 2", "better/seed2/last"):
+        tags = by_name[name].data.tags
+        assert [tags[f"longthink.{tag}"] for tag in ("study", "arm", "seed")] == ["trial", "better", "2"]
+    assert by_name["better, seed 2"].data.metrics["score"] == 6
+    failed = {name for name, run in by_name.items() if run.info.status != "FINISHED"}
+    assert failed == {"study-trial", "better, seed 0", "better/seed0/last"}
+    logged = {artifact.path for artifact in client.list_artifacts(first["run_id"])}
+    assert logged >= {"report.html", "table.md", "table.csv", "results.json"}
+
+    (tmp_path / "fail-better0").unlink()
+    collect_garbage(days=0)
+    second = call_json(capsys, "study", file)
+
+    assert starts(tmp_path)[7:] == [("better0",)]
+    better = second["arms"]["better"]
+    # It scores 2, 4 and 6, which is 1, 2 and 3 more than the control. t(2) / √3 is 2.4841.
+    assert (better["mean"], better["interval"]) == (4, pytest.approx([4 - 4.9683, 4 + 4.9683], abs=1e-4))
+    assert better["difference"] == {"mean": 2, "interval": pytest.approx([-0.4841, 4.4841], abs=1e-4), "pairs": 3}
+    assert better["measures"]["climb"]["values"] == {"0": 5, "1": 10, "2": 15}
+    assert [point["value"] for point in better["measures"]["climb"]["curve"]] == [4, 8, 12]
+    assert json.loads(Path(second["files"]["json"]).read_text()) == second
+
+    misspelt = {"score": {"stage": "last", "metric": "data.test.score.1"}}
+    other = run_study(write_study(tmp_path, name="other", arms={"renamed": {}}, measures=misspelt), seeds=[1])
+
+    assert len(starts(tmp_path)) == 8  # another study's equal arm is not computed again
+    assert other.failed == [("renamed", 1)]
+    assert "Did you mean `data.test.scores.1`?" in other.arms["renamed"].runs[1].errors[0]
+
+
+def test_a_stopped_study_starts_no_more_runs_and_resumes(home, tmp_path, capsys):
+    file = write_study(tmp_path, arms={"plain": {}})
+    (tmp_path / "wait-plain1").touch()
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_study, file, jobs=1)
+        wait_for(lambda: ("plain1",) in starts(tmp_path) or running.done())
+        assert len(call_json(capsys, "stop")["stopped"]) == 1
+        with pytest.raises(Stopped):
+            running.result()
+    (tmp_path / "wait-plain1").unlink()
+
+    assert run_study(file, jobs=1).arms["plain"].measures["score"].values == {0: 1, 1: 2, 2: 3}
+    assert [name for (name,) in starts(tmp_path)] == ["first0", "plain0", "plain1", "plain1", "plain2"]
+
+
+def test_two_workers_share_a_study(home, tmp_path):
+    file, pool = write_study(tmp_path, arms={"plain": {}}, seeds=2, set={"stages.last.after": None}), new_pool("study")
+    waits = [tmp_path / f"wait-plain{seed}" for seed in range(2)]
+    for wait in waits:
+        wait.touch()
+
+    with worker(pool, TOY_WORKER="a"), worker(pool, TOY_WORKER="b"), ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_study, file, pool=pool)
+        try:
+            wait_for(lambda: len(starts(tmp_path)) == 2 or running.done())
+        finally:
+            for wait in waits:
+                wait.unlink()
+        result = running.result()
+
+    assert sorted(name for _, name in starts(tmp_path)) == ["a", "b"]
+    assert result.arms["plain"].measures["score"].values == {0: 1, 1: 2}
+
+
+def rollout_tokens(run, stage):
+    """By step, from the stored responses."""
+    files = sorted(Path(run.stages[stage]["path"]).glob("rollouts/*"), key=lambda file: int(file.stem[5:]))
+    return [sum(pq.read_table(file)["tokens"].to_pylist()) for file in files]
+
+
+def test_a_matched_arm_samples_as_much_as_its_control_on_the_same_seed(home, toy, tmp_path):
+    rows = [{"question": f"{number:06b}", "answer": str(number % 2)} for number in range(16)]
+    (tmp_path / "bits.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    sampling = {"problems": "data", "max_tokens": 16, "temperature": 1}
+    stages = {
+        "data": {"kind": "load", "source": "bits.jsonl"},
+        "picked": {"kind": "rejection_sample", "samples": 1, **sampling},
+        "tuned": {"kind": "sft", "traces": "picked", "steps": 1},
+        "rl": {"kind": "rl", "steps": 3, "prompts": 4, "samples": 8, **sampling},
+    }
+    write_recipe(tmp_path / "base.yaml", stages, model=str(toy["base"].path))
+    arms = {
+        "k8": {},
+        "k2": {"set": {"stages.rl.samples": 2}},
+        "tuned": {"set": {"stages.rl.model": "tuned", "stages.rl.samples": 2}},
+        "more": {"set": {"stages.rl.continue_from": "begun", "stages.begun": stages["rl"] | {"steps": 1}}},
+        "spent": {"set": {"stages.rl.model": "tuned", "stages.picked.samples": 16}},
+    }
+    measures = {"accuracy": {"stage": "rl", "metric": "accuracy", "last": 2}}
+    study = {"recipe": "base.yaml", "seeds": 2, "shared": ["picked"], "match": "tokens", "measures": measures}
+    (tmp_path / "k.yaml").write_text(json.dumps({**study, "arms": arms}))
+
+    result = run_study("k.yaml")
+
+    for seed in (0, 1):
+        k8, k2, tuned, more, spent = (result.arms[arm].runs[seed] for arm in arms)
+        budget, own = sum(rollout_tokens(k8, "rl")), rollout_tokens(k2, "rl")
+        assert (k8.generated_tokens, k2.generated_tokens) == (budget, sum(own))
+        assert len(own) > 3
+        assert sum(own[:-1]) < budget <= sum(own)
+        # Sixteen responses of 3 to 16 tokens were sampled for its SFT, and count against its budget.
+        later = rollout_tokens(tuned, "rl")
+        assert 16 * 3 <= tuned.generated_tokens - sum(later) <= 16 * 16
+        assert tuned.generated_tokens - later[-1] < budget <= tuned.generated_tokens
+        assert tuned.trained_tokens > sum(later)
+        assert more.generated_tokens == budget  # the same three steps, of which the first is not counted twice
+        assert "Nothing is left for it" in spent.errors[0]
+    again = run_study("k.yaml", arms=["k2"])
+    assert {stage["status"] for run in again.arms["k2"].runs.values() for stage in run.stages.values()} == {"cached"}
