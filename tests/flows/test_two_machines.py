@@ -122,24 +122,28 @@ def test_a_model_in_another_machines_own_registry_stays(on, mlflow_client):
     assert freed_at_url() == {registered}
 
 
-def test_unfinished_work_stays_until_its_own_machine_gives_it_up(on):
-    def stopped(steps):
+def test_unfinished_work_stays_until_its_own_machine_gives_it_up(on, tmp_path):
+    def recipe(seed):
+        return {"name": "mine", "stages": {"it": toy("tally", steps=str(tmp_path / "steps"), seed=seed)}}
+
+    def stopped(seed):
         def stop(event):
             if event["event"] == "progress":
                 workspace.runs.request_stop(next(workspace.runs.newest_first()))
 
         with pytest.raises(Stopped):
-            run_recipe({"name": "mine", "stages": {"count": toy("count", steps=steps)}}, on_event=stop)
-        return next(workspace.runs.newest_first()).stages["count"].key
+            run_recipe(recipe(seed), on_event=stop)
+        return next(workspace.runs.newest_first()).stages["it"].key
 
     workspace = on("one")
-    old, new = stopped(10**6), stopped(10**7)
+    old, new = stopped(1), stopped(2)
     on("two")
     assert (freed_at_url(), at_url("work")) == (set(), {old, new})
     on("one")
     assert (freed_at_url(), at_url("work")) == ({old}, {new})
     on("two")
-    assert run_recipe({"stages": {"count": toy("count", steps=10**7)}}).stages["count"].metrics["resumed_after"] >= 1
+    (tmp_path / "steps.enough").touch()
+    assert run_recipe(recipe(2)).stages["it"].metrics["first"] >= 1
 
 
 def test_an_open_order_holds_all_that_its_worker_needs_with_no_driver(on):
