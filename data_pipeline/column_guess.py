@@ -6,9 +6,11 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+from ..core.errors import InputError
 from ..core.problem import Problem
 from .cells import Cells, Columns
 from .checked import checked
+from .loading import Loaded
 from .sources import load_problems
 from .values import as_text
 
@@ -40,7 +42,7 @@ def guess_columns(source: str, options: dict[str, Any]) -> dict[str, str]:
 
     def read() -> tuple[list[Problem], Table]:
         columns = options.get("columns", {}) | guessed
-        loaded = load_problems(source, **options | {"columns": columns, "limit": _ROWS})
+        loaded = load_or_explain(source, options | {"columns": columns, "limit": _ROWS})
         used = {name for names in loaded.roles.values() for name in names}
         return loaded.problems, {name: cells for name, cells in table.items() if name not in used}
 
@@ -54,6 +56,14 @@ def guess_columns(source: str, options: dict[str, Any]) -> dict[str, str]:
         marks_the_answer = not answers or any("####" in cell for cell in table[working])
         guessed["solution" if marks_the_answer else "reasoning"] = working
     return guessed
+
+
+def load_or_explain(source: str, options: dict[str, Any]) -> Loaded:
+    """Where every row is dropped, the first one's own error says best what to do."""
+    try:
+        return load_problems(source, **options)
+    except InputError:
+        return load_problems(source, **options | {"broken_rows": "stop"})
 
 
 def _question(table: Table) -> str | None:

@@ -10,11 +10,12 @@ from typing import Any
 from ..core.errors import InputError
 from ..core.problem import Problem
 from ..core.prompt_format import FILE_NAME, PromptFormat
-from ..data_pipeline import clean_problems, load_problems
-from ..data_pipeline.column_guess import guess_columns
+from ..data_pipeline import clean_problems
+from ..data_pipeline.column_guess import guess_columns, load_or_explain
 from ..data_pipeline.generated import Generator
 from ..infra.hub import is_unreachable
 from ..infra.workspace import Workspace
+from .addresses import Unknown
 from .estimates import stored_shape
 from .inputs import locate
 from .outside import OutsideModel
@@ -74,11 +75,11 @@ def generated_data() -> Data:
 def look_at_data(source: str, reading: dict[str, Any], note: Note) -> Data:
     """`reading` holds settings of a `load` stage."""
     options = {**reading, "broken_rows": "drop"}
+    limit = min(options.get("limit", _ROWS_READ), _ROWS_READ)
     guessed = guess_columns(source, options)
     if columns := options.pop("columns", {}) | guessed:
         options["columns"] = columns
-    limit = min(options.get("limit", _ROWS_READ), _ROWS_READ)
-    loaded = load_problems(source, **options | {"limit": limit})
+    loaded = load_or_explain(source, options | {"limit": limit})
     if not any(problem.question for problem in loaded.problems):
         fix = f"{_NAME_THEM} Plain text is for a `mid_train` or `extract` stage."
         raise InputError("No column holds a question with an answer.", place=source, fix=fix)
@@ -109,6 +110,8 @@ def look_at_data(source: str, reading: dict[str, Any], note: Note) -> Data:
 def look_at_model(address: str, workspace: Workspace, note: Note) -> Model:
     try:
         handed = locate(OutsideModel(address, None, None, Origin("--model", (Path.cwd(),))), workspace, "")
+    except Unknown:
+        raise InputError(f"There is no model folder {address}.", fix="Name one, or a hub id as `owner/name`.") from None
     except InputError as error:
         if not is_unreachable(error):
             raise

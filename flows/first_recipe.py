@@ -86,6 +86,9 @@ class _Draft:
             lines.append("  With no worked solutions for most rows, the model has to solve some by itself to learn.")
         if not self.data.is_gradable:
             lines.append("  With no answers to check, there is no RL.")
+        sizes = [self.model.prompt_tokens(row) + self.model.trace_tokens(row) for row in self.data.problems]
+        if overlong := sum(size > self.model.window for size in sizes):
+            lines.append(f"Warning: about {overlong:,} of the problems overflow the model's window, and cannot train.")
         tokens = sum(stages[name]["steps"] * each for name, each in self._step_tokens().items() if name in stages)
         if not gpus and (minutes := tokens / self._speed / 60) > 30:
             lines.append(f"Warning: that may take {minutes:,.0f} minutes. Use a GPU, or a smaller model.")

@@ -90,6 +90,7 @@ def test_columns_are_found_whatever_they_are_called(header, row):
         (["Text one", "Left", "Other"], [(q, a, 2 * a) for q, a, _ in SUMS], "--column"),
         (["question", "Topic"], [(q, "sums") for q, _, _ in SUMS], "No column is clearly the answer"),
         (SUMS[0][:2], [row[:2] for row in SUMS[1:]], "under a header row"),
+        (["Digits", "Last"], [(1000 * a, a) for _, a, _ in SUMS], "--column question=NAME"),
         (["text"], [row[:1] for row in SUMS], "mid_train"),
         (["question", "answer"], [row[:2] for row in SUMS[:1]], "Only one"),
         (["question", "answer"], [], "no rows"),
@@ -117,8 +118,9 @@ def test_a_named_column_wins_and_paths_follow_the_recipe(capsys):
     assert plan_recipe(told["recipe"]).stages["rl"].estimate.fits
 
 
-def test_a_misspelt_model_is_refused_at_once(capsys):
-    status, _, errors = call(capsys, "init", "--model", "./smal")
+@pytest.mark.parametrize("name", ["./smal", "my smal"])
+def test_a_misspelt_model_is_refused_at_once(name, capsys):
+    status, _, errors = call(capsys, "init", "--model", name)
 
     assert (status, "no model folder" in errors) == (2, True)
 
@@ -165,6 +167,19 @@ def test_a_model_that_is_too_large_gets_a_warning():
     init_recipe(model=outline_model("huge", 200, 16384), data="train.csv", on_note=notes.append)
 
     assert any("too large" in note for note in notes) and any("may take" in note for note in notes)
+
+
+def test_a_small_window_bounds_the_lengths_and_sets_long_problems_aside():
+    write_table(
+        "long.csv", ["question", "answer", "reasoning"], [*SUMS, ("Add these: " + "1 " * 200, 200, "Count them.")]
+    )
+    notes = []
+
+    stages = configs(model=outline_model("short", window=128), data="long.csv", on_note=notes.append)
+
+    assert max(stages["rl"].max_tokens, stages["report"].max_tokens) < stages["cold"].max_length == 128
+    assert load_recipe("recipe.yaml").prompt.overlong_prompt == "drop"
+    assert any("1 of the problems overflow" in note for note in notes)
 
 
 def test_chats_with_no_answers_get_sft_alone():
