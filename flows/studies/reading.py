@@ -208,7 +208,7 @@ class _Reader:
     def _arm(self, name: str, draft: _Draft) -> Arm:
         own, against = draft.settings, self._against(name, draft)
         if own.match and against is None:
-            message = f"`{name}` is the control, so it has no arm to match."
+            message = f"`{name}` is a control, so it has no arm to match."
             raise draft.written.nearest(("match",)).error(message, "Remove its `match`, or give it an `against`.")
         is_matched = against is not None and bool(own.match if "match" in own.model_fields_set else self._top.match)
         measures = self._measures(name, draft)
@@ -226,12 +226,13 @@ class _Reader:
 
     def _against(self, name: str, draft: _Draft) -> str | None:
         if draft.settings.against is None:
-            return None if name == self.control else self.control
+            is_control = name == self.control or "against" in draft.settings.model_fields_set
+            return None if is_control else self.control
         written = draft.written.nearest(("against",))
         found = self._called(draft.settings.against, written)
         against = next((other for other in found if self._drafts[other].cell == draft.cell), found[0])
         if against == name:
-            raise written.error(f"`{name}` is against itself.", "Name another arm.")
+            raise written.error(f"`{name}` is against itself.", "Name another arm, or write `against: null`.")
         return against
 
     def _measures(self, arm: str, draft: _Draft) -> dict[str, tuple[MeasureSettings, Written]]:

@@ -21,7 +21,9 @@ class ArmSettings(Settings):
     recipe: str | None = Field(default=None, description="In place of the study's.")
     size: str | None = Field(default=None, description="In place of the study's.")
     overrides: dict[str, Any] = Field(default={}, alias="set", description="By dotted key, as `--set` takes them.")
-    against: str | None = Field(default=None, description="The arm that it is paired with; by default the control.")
+    against: str | None = Field(
+        default=None, description="The arm that it is paired with: by default the control, and with null none."
+    )
     match: Match | None = Field(default=None, description="In place of the study's; null for no matching.")
     measures: dict[str, dict[str, Any] | None] = Field(default={}, description="Merged over the study's.")
 

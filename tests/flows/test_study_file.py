@@ -125,7 +125,7 @@ def test_an_arm_may_have_its_own_recipe_and_measure(study, tmp_path):
         ("arms:\n  a: {recipe: nowhere.yaml}", 7, "neither a recipe file"),
         ("arms:\n  plain: {}\n  b: {against: plane}", 8, "Did you mean `plain`?"),
         ("arms:\n  a: {against: a}", 7, "against itself"),
-        ("arms:\n  a: {match: tokens}", 7, "is the control"),
+        ("arms:\n  a: {match: tokens}", 7, "is a control"),
         ("match: tokens\narms:\n  a: {against: b}\n  b: {}", 8, "matched in a circle"),
         ("arms: {a: {}}\ncontrol: z", 7, "There is no arm `z`"),
         ("grid:\n  stages.rl.samples: [2, 2]", 6, "has `samples=2` twice"),
