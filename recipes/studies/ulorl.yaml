@@ -1,0 +1,23 @@
+description: "UloRL: segment rollouts, masking of mastered tokens, and the cleaning of labels."
+recipe: _sums.yaml
+seeds: 5
+shared: [cold, data, checked]
+set: {stages.rl.loss.reduce: token}
+
+arms:
+  whole: {recipe: _countdown.yaml}
+  sais: {recipe: _countdown.yaml, set: {stages.rl.segments: {count: 4, importance: sais}}, match: tokens}
+  pois: {recipe: _countdown.yaml, set: {stages.rl.segments: {count: 4, importance: pois}}, match: tokens}
+
+  mask-off: {set: {stages.rl.steps: 100}, against: null}
+  mask-always: {set: {stages.rl: {steps: 100, loss: {mask_mastered: {target_entropy: null}}}}, against: mask-off}
+  mask-dynamic: {set: {stages.rl: {steps: 100, loss: {mask_mastered: {target_entropy: 0.2}}}}, against: mask-off}
+
+  noisy: {set: {stages.rl.problems: noisy}, against: null}
+  cleaned: {set: {stages.rl.problems: checked}, against: noisy}
+  true-labels: {against: noisy}
+
+measures:
+  accuracy: {stage: report, metric: rl.data.test.accuracy}
+  # Mean surprisal estimates a response's mean entropy, which is what the mask compares with its target.
+  entropy: {stage: rl, metric: surprisal, last: 10}
