@@ -1,20 +1,19 @@
 """Problems drawn from a seed: a built-in task, a reasoning-gym task or a user's function."""
 
-import difflib
 import functools
 import importlib.metadata
 import importlib.util
 import inspect
 import random
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from ..core.errors import InputError
+from ..core.errors import InputError, suggest
 from ..core.plugins import Plugin
 from ..core.problem import Problem
 from ..core.seeds import derive_seed
@@ -29,9 +28,8 @@ class TaskName(SpecialText):
         if ":" in text:
             return Plugin.parse(text, folder)
         if text not in _own_tasks() and text not in _gym_sources():
-            near = difflib.get_close_matches(text, [*_own_tasks(), *_gym_sources()], n=1)
             fix = f"Name one of {', '.join(_own_tasks())}, a reasoning-gym task, or your own `file.py:function`."
-            raise InputError(f"There is no task `{text}`.", fix=f"Did you mean `{near[0]}`?" if near else fix)
+            raise InputError(f"There is no task `{text}`.", fix=suggest(text, [*_own_tasks(), *_gym_sources()], fix))
         return text
 
 
@@ -63,7 +61,8 @@ class Generator(Settings):
                 return self
             known = {parameter.name for parameter in parameters}
         for name in self.config.keys() - known:
-            raise ValueError(f"The task `{self.task}` has no setting `{name}`. {_nearest(name, known)}")
+            fix = suggest(name, sorted(known), f"Its settings are: {', '.join(sorted(known)) or 'none'}.")
+            raise ValueError(f"The task `{self.task}` has no setting `{name}`. {fix}")
         return self
 
     @classmethod
@@ -138,11 +137,6 @@ def _as_problem(drawn: Any) -> Problem:
         "metadata": json_safe(drawn.get("metadata", {}) | others),
     }
     return Problem(**settings)
-
-
-def _nearest(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, sorted(known), n=1)
-    return f"Did you mean `{near[0]}`?" if near else f"Its settings are: {', '.join(sorted(known)) or 'none'}."
 
 
 def _own_tasks() -> dict[str, Callable[..., dict[str, Any]]]:

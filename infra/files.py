@@ -61,7 +61,8 @@ def hold_lock(path: Path, while_waiting: Callable[[], None] = lambda: None) -> I
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    """A hard link where the file system allows, as it costs no disk. Only for files that nobody changes in place."""
     try:
-        os.link(source, target)
+        os.link(source.resolve(), target)
     except OSError:
         shutil.copyfile(source, target)

@@ -63,7 +63,7 @@ class Runs:
     def save(self, run: Run) -> None:
         self._on_save(run)
         fields = {**run.model_dump(), **run.model_dump(mode="json", include={"started", "ended"})}
-        write_atomically(self.root / run.id / "run.json", json.dumps(fields, indent=2, default=to_plain))
+        write_atomically(self.root / run.id / "run.json", json.dumps(fields, default=to_plain))
 
     def newest_first(self) -> Iterator[Run]:
         """A run whose driver died has the status `killed`."""

@@ -1,8 +1,6 @@
 """Reading and writing plain Hugging Face model folders."""
 
 import math
-import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -89,11 +87,3 @@ def copy_tokenizer(source: Path, folder: Path) -> None:
     )
     for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
         (folder / file.name).write_bytes(file.read_bytes())
-
-
-def link_file(source: Path, target: Path) -> None:
-    """A hard link where the file system allows, as it costs no disk. Only for files that nobody changes in place."""
-    try:
-        os.link(source.resolve(), target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -18,7 +18,6 @@ class Remembered:
 
     def __init__(self, open_model: Callable[[], TextModel], identity: str, folder: Path) -> None:
         self.generated = 0
-        self.reused = 0
         self._open_model = open_model
         self._model: TextModel | None = None
         self._folder = Path(folder) / _digest(identity)
@@ -43,11 +42,10 @@ class Remembered:
                     on_reply(index, reply)
 
         missing = []
-        for key, indices in askers.items():
+        for key in askers:
             if (known := log.find(key)) is None:
                 missing.append(key)
             else:
-                self.reused += len(indices)
                 deliver(key, known)
 
         def arrived(position: int, reply: Reply) -> None:
@@ -57,7 +55,6 @@ class Remembered:
             if reply.finish != "skipped":  # cost nothing, and may fit under another prompt limit
                 log.add(key, reply)
             self.generated += 1
-            self.reused += len(askers[key]) - 1
             deliver(key, reply)
 
         if missing:

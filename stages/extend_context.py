@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from ..core.artifact import CHECKPOINT_INDEX
 from ..core.settings import ModelRef
+from ..infra.files import link_or_copy
 from .base import Inputs, Metrics, Stage, StageConfig
 from .context import Context
 
@@ -37,7 +38,7 @@ class ExtendContextConfig(StageConfig):
 
 
 def run(config: ExtendContextConfig, inputs: Inputs, context: Context) -> Metrics:
-    from ..modeling.model_folder import copy_tokenizer, link_file
+    from ..modeling.model_folder import copy_tokenizer
     from ..modeling.yarn import apply_yarn, rotary_config
 
     model = inputs[config.model]
@@ -50,7 +51,7 @@ def run(config: ExtendContextConfig, inputs: Inputs, context: Context) -> Metric
     model.prompt_format().save(context.out)
     copy_tokenizer(model.path, context.out)
     # A user's own folder may be overwritten later, so only the weights of a trained stage are shared.
-    share = link_file if (model.path / CHECKPOINT_INDEX).exists() else shutil.copyfile
+    share = link_or_copy if (model.path / CHECKPOINT_INDEX).exists() else shutil.copyfile
     for file in [*model.path.glob("*.safetensors*"), *model.path.glob("generation_config.json")]:
         share(file, context.out / file.name)
     return {"window": extended.max_position_embeddings}

@@ -1,11 +1,14 @@
 """Take verifiable questions and answers out of noisy text."""
 
+from typing import Any
+
 from pydantic import Field
 
 from ..core.generation import Sampling
 from ..core.settings import ProblemsRef, TextModelRef
 from ..data_pipeline import read_problems
 from ..data_pipeline.extraction import ExtractOptions, extract
+from ..verifiers import VerifierSettings
 from .base import Inputs, Metrics, Stage, StageConfig
 from .context import Context
 from .problem_sets import write_set
@@ -21,6 +24,9 @@ class ExtractConfig(ExtractOptions, Sampling, StageConfig):
         description="Reads the texts that do not label their questions and answers. Without it they are dropped.",
     )
     temperature: float = Field(default=0.0, ge=0, description="0 is greedy decoding.")
+
+    def fingerprint(self) -> dict[str, Any]:
+        return VerifierSettings().fingerprint()  # they decide which answers are usable
 
 
 def run(config: ExtractConfig, inputs: Inputs, context: Context) -> Metrics:

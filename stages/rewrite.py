@@ -1,12 +1,14 @@
 """Turn multiple-choice, proof and true/false questions, and long references, into short-answer form."""
 
+from typing import Any
+
 from pydantic import Field
 
 from ..core.generation import Sampling
 from ..core.settings import ProblemsRef, TextModelRef
 from ..data_pipeline import read_problems
 from ..data_pipeline.rewriting import RewriteOptions, rewrite
-from ..verifiers import Grader
+from ..verifiers import Grader, VerifierSettings
 from .base import Inputs, Metrics, Stage, StageConfig
 from .context import Context
 from .problem_sets import write_set
@@ -19,6 +21,9 @@ class RewriteConfig(RewriteOptions, Sampling, StageConfig):
     model: TextModelRef = Field(default=TextModelRef("base"), description="The model that rewrites.")
     problems: ProblemsRef = Field(description="Those that already have a short answer pass through.")
     temperature: float = Field(default=0.0, ge=0, description="0 is greedy decoding.")
+
+    def fingerprint(self) -> dict[str, Any]:
+        return VerifierSettings().fingerprint()  # they decide which answers are usable
 
 
 def run(config: RewriteConfig, inputs: Inputs, context: Context) -> Metrics:

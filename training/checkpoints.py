@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from ..core.artifact import CHECKPOINT_INDEX, CHECKPOINTS, HISTORY, checkpoint_folder
 from ..core.errors import InputError
+from ..infra.files import link_or_copy
 from ..modeling.backends.world import World
-from ..modeling.model_folder import link_file
 
 STATE = "state"  # inside a checkpoint: all that training needs beside the weights
 ROLLOUTS = "rollouts"
@@ -49,7 +50,8 @@ class State:
         if self.world.is_first:
             (self.folder / "values.json").write_text(json.dumps({"format": FORMAT_VERSION, **values}))
 
-    def read_values(self) -> dict[str, Any]:
+    @cached_property
+    def values(self) -> dict[str, Any]:
         values = json.loads((self.folder / "values.json").read_bytes())
         if values["format"] > FORMAT_VERSION:
             raise InputError(
@@ -65,7 +67,7 @@ def link_tree(source: Path, target: Path, *, recursive: bool = True) -> None:
             if recursive:
                 link_tree(entry, target / entry.name)
         elif entry.name not in _NOT_CONTENT and not (target / entry.name).exists():
-            link_file(entry, target / entry.name)
+            link_or_copy(entry, target / entry.name)
 
 
 def saved_steps(model_folder: Path) -> list[int]:

@@ -84,7 +84,7 @@ class Driver:
 
     def _check_there_is_more_to_do(self) -> None:
         newest = self.checkpoints.newest()
-        history = State(newest, self.world).read_values()["history"] if newest else []
+        history = State(newest, self.world).values["history"] if newest else []
         setting, unit = ("token_budget", "token count") if self.token_budget else ("steps", "step")
         done, wanted = (
             (total(history, "sampled_tokens"), self.token_budget) if self.token_budget else (len(history), self.steps)
@@ -109,7 +109,7 @@ class Driver:
         if folder is None:
             return None
         state = State(folder, self.world)
-        values = state.read_values()
+        values = state.values
         if values["kind"] != self.kind:
             raise InputError(
                 f"`{self.kind}` cannot continue a `{values['kind']}` stage.",

@@ -80,7 +80,7 @@ class Policy:
     ) -> None:
         self.session, self.prompter = session, prompter
         hardware = session.hardware()
-        values = state.read_values()["policy"] if state else None
+        values = state.values["policy"] if state else None
         self._lora = settings.lora and settings.lora.model_dump()
         if values and values["lora"] != self._lora:
             raise InputError(

@@ -71,7 +71,7 @@ class SftTrainer:
             held_out,
             policy,
         )
-        self.cursor = DataCursor(len(examples), settings.seed, state.read_values()["position"] if state else 0)
+        self.cursor = DataCursor(len(examples), settings.seed, state.values["position"] if state else 0)
 
     def step(self, step: int, history: History) -> dict[str, float]:
         batch = [self.examples[index] for index in self.cursor.take(self.settings.batch_size)]

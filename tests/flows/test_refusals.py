@@ -68,7 +68,7 @@ def test_a_manifest_and_a_checkpoint_of_a_newer_format_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"format 99(.|\n)*Upgrade"):
         Record.read(tmp_path / "manifest.json")
     with pytest.raises(InputError, match=r"newer longthink(.|\n)*Upgrade"):
-        State(tmp_path, World()).read_values()
+        _ = State(tmp_path, World()).values
 
 
 @pytest.mark.parametrize(

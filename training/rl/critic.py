@@ -55,7 +55,7 @@ class Critic:
         hardware = session.hardware()
         model, _ = open_for_training(session.model.path, rl, session)
         network = ValueNetwork(model, hardware, session.resources, self.settings.heads, derive_seed(rl.seed, "critic"))
-        saved = state.read_values()["critic"] if state else None
+        saved = state.values["critic"] if state else None
         if state and saved:
             load_into(network, state.read_tensors("critic"), "critic")
         self.learner = make_learner(network, self.settings.optimizer, session.world, session.resources)

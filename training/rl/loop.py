@@ -76,7 +76,7 @@ class RlTrainer:
         self, settings: RlSettings, task: Task, session: Session, state: State | None, cleanup: ExitStack
     ) -> None:
         self.settings, self.task, self.session, self.world = settings, task, session, session.world
-        saved = state.read_values() if state else {}
+        saved = state.values if state else {}
         self.policy = Policy(settings, session, task.prompter, state, settings.fp32_head)
         self.update = PolicyUpdate(settings, self.policy.passes)
         self.reference = Reference(settings.reference, self.policy.passes, state)
