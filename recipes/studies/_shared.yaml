@@ -1,4 +1,4 @@
-# What the studies' recipes share: a model of 140,000 parameters, plain GRPO, and one protocol for the test.
+# What the studies' recipes share: a model of two layers, plain GRPO, and one protocol for the test.
 prompt: {plain: "{question}=", think_padding: ""}
 resources: {threads: 1, micro_batch_tokens: 4096}
 

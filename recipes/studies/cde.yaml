@@ -12,7 +12,7 @@ set:  # every arm has the four heads, so that only the bonus differs
 
 arms:
   ppo: {}
-  # At the paper's alpha of 1, about half of these responses would get the same, capped bonus.
+  # Log perplexity lies near the cap of 1/3 here, so at the paper's alpha of 1 many bonuses would be equal.
   actor: {set: {stages.rl.reward.perplexity: &actor {alpha: 0.5, schedule: staircase}}}
   critic: {set: {stages.rl.critic.bonus: {}}}
   both: {set: {stages.rl.reward.perplexity: *actor, stages.rl.critic.bonus: {}}}
