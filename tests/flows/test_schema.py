@@ -14,7 +14,8 @@ from longthink.flows.schema import config_schemas, recipe_schema
 from support.commands import call_json
 
 ROOT = Path(__file__).parents[2]
-RECIPES = [*bundled_recipes().values(), *sorted(ROOT.glob("examples/*/recipe.yaml"))]
+OF_STUDIES = [file for file in sorted(ROOT.glob("recipes/studies/*.yaml")) if "\nstages:" in file.read_text()]
+RECIPES = [*bundled_recipes().values(), *OF_STUDIES, *sorted(ROOT.glob("examples/*/recipe.yaml"))]
 RL = "kind: rl, problems: raw, steps: 1"
 
 
