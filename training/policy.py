@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..core.artifact import Artifact
 from ..core.errors import InputError
 from ..core.reporter import Reporter
-from ..core.resources import Resources
+from ..core.resources import Resources, zero_stage
 from ..core.seeds import derive_seed
 from ..modeling.backends.learner import make_learner
-from ..modeling.backends.world import World, zero_stage
+from ..modeling.backends.world import World
 from ..modeling.hardware import Hardware, choose_hardware
 from ..modeling.model_folder import count_parameters, load_model, save_model
 from ..modeling.networks import PolicyNetwork
