@@ -1,10 +1,24 @@
 """Keys and values, allocated once and written in place. Live sequences fill the first slots with no gap."""
 
+from itertools import accumulate, pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..packing import Attend, Packed
+
+_WORTH_A_CALL = 100_000  # key elements that a CPU reads in the time that one more attention call costs
+
+
+def spans_of(lengths: list[int], key_width: int) -> list[tuple[slice, int]]:
+    """Runs of slots, each with its longest length. Older sequences tend to lie first, and so the lengths to fall."""
+    longest_from = list(accumulate(reversed(lengths), max))[::-1]
+    starts = [0]
+    for slot, longest in enumerate(longest_from):
+        if (longest_from[starts[-1]] - longest) * (len(lengths) - slot) * key_width > _WORTH_A_CALL:
+            starts.append(slot)
+    return [(slice(start, end), longest_from[start]) for start, end in pairwise([*starts, len(lengths)])]
 
 
 class KVCache:
@@ -40,6 +54,10 @@ class KVCache:
         slots = torch.arange(live, device=positions.device)
         unseen = torch.arange(longest, device=positions.device) > positions[:, None]
         mask = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)[:, None, None]
+        spans = [(slice(live), longest)]
+        if positions.device.type == "cpu":  # there a masked key costs as much as any, and a new sequence has few
+            some_keys = next(iter(self._layers.values()))[0]
+            spans = spans_of((positions + 1).tolist(), some_keys.shape[1] * some_keys.shape[3])
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             keys, values = self._of(layer, key, value)
@@ -47,10 +65,13 @@ class KVCache:
             values[slots, :, positions] = value[:, :, 0]
             # Query heads that share a key head pose as several queries, so that its keys are read only once.
             grouped = query.reshape(live, key.shape[1], -1, query.shape[3])
-            output = F.scaled_dot_product_attention(
-                grouped, keys[:live, :, :longest], values[:live, :, :longest], attn_mask=mask, scale=scale
-            )
-            return output.reshape(live, 1, query.shape[1], -1)
+            outputs = [
+                F.scaled_dot_product_attention(
+                    grouped[rows], keys[rows, :, :end], values[rows, :, :end], mask[rows, ..., :end], scale=scale
+                )
+                for rows, end in spans
+            ]
+            return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).reshape(live, 1, query.shape[1], -1)
 
         return attend
 

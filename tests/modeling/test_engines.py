@@ -7,6 +7,7 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from longthink.core import Reporter, Resources, Sampling, StageError
+from longthink.modeling.engines import kv_cache
 from longthink.modeling.engines.base import LoopStop, Request, generate
 from longthink.modeling.engines.local import open_engine
 from longthink.modeling.engines.sampler import sample, uniforms
@@ -60,6 +61,23 @@ def test_logprobs_follow_the_temperature_and_new_weights(tmp_path, architecture,
         torch.testing.assert_close(
             torch.tensor(completion.logprobs), own_logprobs(new, completion, 0.6), atol=2e-4, rtol=0
         )
+
+
+def test_short_sequences_attend_apart_only_where_that_saves_enough():
+    lengths = [400, 100, 390, 20, 30, 10]
+    assert kv_cache.spans_of(lengths, key_width=128) == [(slice(0, 3), 400), (slice(3, 6), 30)]
+    assert kv_cache.spans_of(lengths, key_width=64) == [(slice(0, 6), 400)]
+
+
+def test_attending_in_spans_changes_no_logprob(tmp_path, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_WORTH_A_CALL", 0)
+    folder = save_tiny_model(tmp_path)
+    requests = [Request(prompt, Sampling(max_tokens=4 + 3 * n), n, ()) for n, prompt in enumerate(PROMPTS[::-1] * 2)]
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for completion in generate(engine_for(folder, max_sequences=6), requests):
+        expected = own_logprobs(model, completion, 1)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=2e-4, rtol=0)
 
 
 def test_a_sample_depends_on_its_seed_alone(tmp_path):
