@@ -161,3 +161,17 @@ def test_a_stages_models_take_turns_and_end_when_released(model, tmp_path, devic
     with pytest.raises(StageError, match=r"vLLM failed\. Its process ended"):
         context.text_model("first").reply(chats, greedy)
     context.release("first")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_seeded_prompts_may_overflow_one_batch(model, device):
+    prompts = [(first, *range(20, 250)) for first in range(48)]  # 11,088 tokens, with no prefix in common
+    engine = open_engine(model, Resources(**vllm_resources(device)), Reporter(), max_length=256)
+    try:
+        completions = generate(engine, [Request(prompt, Sampling(max_tokens=1), 7, ()) for prompt in prompts])
+    finally:
+        engine.close()
+
+    logprobs = AutoModelForCausalLM.from_pretrained(model)(torch.tensor(prompts)).logits[:, -1].log_softmax(-1)
+    expected = [row[done.token_ids[0]].item() for row, done in zip(logprobs, completions, strict=True)]
+    assert [done.logprobs[0] for done in completions] == pytest.approx(expected, abs=2e-4 if device == "cpu" else 0.2)

@@ -110,6 +110,7 @@ def _arguments(
         arguments["enable_sleep_mode"] = beside_trainer or not trainers  # a stage's models take turns too
     else:
         arguments |= {"kv_cache_memory_bytes": int(resources.kv_cache_gb * 2**30), "enforce_eager": True}
+        arguments["enable_chunked_prefill"] = False  # after a part of a prompt it rewinds the seed, as only CUDA can
     arguments |= engine.options
     if fp32_head:
         arguments["hf_overrides"] = {"head_dtype": "float32", **arguments.get("hf_overrides", {})}
