@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from .errors import InputError
 from .settings import SpecialText
+from .syntax import syntax_tree
 
 
 class Plugin(SpecialText):
@@ -27,7 +28,7 @@ class Plugin(SpecialText):
         plugin = cls(f"{file.resolve()}:{name}" if file.is_file() or module.endswith(".py") else text)
         source = plugin.file.read_text(encoding="utf-8")
         try:
-            ast.parse(source)
+            syntax_tree(source)
         except SyntaxError as error:
             raise InputError(f"{plugin.file}:{error.lineno}: {error.msg}.", fix="Correct that line.") from None
         # A search of the text, since importing the file may load torch and `plan` has to stay quick.
@@ -82,7 +83,7 @@ class Plugin(SpecialText):
 
 def _imported_files(source: bytes, folder: Path) -> list[Path]:
     modules: list[str] = []
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(syntax_tree(source)):
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from longthink.core import InputError
@@ -32,3 +35,23 @@ def test_an_edited_file_loads_afresh(tmp_path):
 def test_a_wrong_name_is_refused_with_its_place(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         Plugin.parse(name, write(tmp_path, mine="def f(): ...\n", bad="f = 1\ndef\n"))
+
+
+def test_threads_may_read_a_plugin_at_once(tmp_path):
+    class Litter:
+        """Its finalizer lets another thread in whenever a parse sets the garbage collector off."""
+
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(0.001)
+
+    def digest(depth):
+        Litter()
+        return digest(depth - 1) if depth else plugin.source_digest()
+
+    (tmp_path / "mine.py").write_text("def mine(): ...\n" + "x = [1, (2, 3)]\n" * 300)
+    plugin = Plugin.parse("mine.py:mine", tmp_path)
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(digest, range(12))) == {plugin.source_digest()}
