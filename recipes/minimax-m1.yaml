@@ -44,7 +44,8 @@ sizes:
     stages:
       # One layer of softmax attention and one of linear attention, each with two experts.
       blank: {architecture: minimax, config: {num_local_experts: 2, num_experts_per_tok: 1, block_size: 32}}
-      toy: {generate: {config: {digits: 3}}}
+      # There are only 216 such questions, and a split takes all the copies of one, so 48 rows would hold three.
+      toy: {generate: {config: {digits: 3}}, splits: {test: 600}}
       base: {steps: 150}
       readable: {kind: load, generate: {task: digit_sum, config: {digits: 3, largest: 5}}, count: 32, seed: 1, replace: true}
       lessons: {decontaminate_against: [toy.test, clean.validation]}
@@ -58,5 +59,6 @@ sizes:
         max_tokens: 12
         length_stages: [{step: 3, max_tokens: 16}]
         stop_repetition: {tokens: 11}
-        reward: {overlong: {buffer: 2}}
+        reward: {overlong: {buffer: 4}}  # a response that thinks has nine tokens
         checkpoints: {every: 2}
+      report: {limit: 48}

@@ -1,5 +1,6 @@
 """Real training that meets a fault, and still ends with the weights of an unbroken run."""
 
+import contextlib
 import json
 import os
 import random
@@ -31,7 +32,7 @@ FEEDS = {
 }
 PIPELINE = {
     **FEEDS,
-    "cold": {"kind": "sft", **SFT, "steps": 20},
+    "cold": {"kind": "sft", **SFT, "steps": 60},
     "rl": {
         "kind": "rl",
         "model": "cold",
@@ -140,25 +141,26 @@ def test_a_launcher_that_starts_the_wrong_number_of_ranks_is_refused(home):
 
 
 def freeze_in_a_checkpoint_write(command):
-    """Whether its stages now stand still with a checkpoint half written, and a whole one before it."""
+    """Leaves its stages standing still with a checkpoint half written, and a whole one before it."""
     root = Workspace().store.root
 
-    def is_writing():
-        return any(root.glob("work/*/work/checkpoints/step-*")) and any(root.glob("work/*/work/unfinished/state/*"))
+    def has(pattern):
+        with contextlib.suppress(FileNotFoundError):  # it was renamed meanwhile
+            return any(root.glob(f"work/*/work/{pattern}"))
 
-    try:
-        if not is_writing():
-            return False
-    except FileNotFoundError:
-        return False
+    wait_for(lambda: has("checkpoints/step-*"))
     processes = [each for each in command.descendants() if "longthink.flows.worker_main" in each.cmdline()[:4]]
-    for process in processes:
-        process.suspend()
-    wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
-    if not (caught := is_writing()):
+    # They stop before each look, as a write is over sooner than one could stop them after seeing it.
+    while True:
+        for process in processes:
+            process.suspend()
+        wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
+        assert has("checkpoints"), "the stage ended"
+        if has("checkpoints/step-*") and has("unfinished/state/*"):
+            return
         for process in processes:
             process.resume()
-    return caught
+        time.sleep(0.001)
 
 
 def status_of(stage, earlier_runs):
@@ -179,9 +181,7 @@ def test_kills_at_random_moments_and_a_lost_prefect_database_change_no_result(un
                 assert command.returncode == 0, command.stderr.read()
                 continue
             if stage == "cold" and number == targets.index("cold"):
-                while not freeze_in_a_checkpoint_write(command):
-                    time.sleep(0.001)
-                    assert status_of(stage, earlier) == "running"
+                freeze_in_a_checkpoint_write(command)
             else:
                 time.sleep(rng.random() * unbroken[1].stages[stage].seconds)
             processes = command.descendants() if command.poll() is None else []

@@ -84,9 +84,9 @@ def test_no_arm_of_a_bundled_study_repeats_the_one_that_it_is_against(name):
 @pytest.mark.slow
 def test_a_bundled_study_finds_the_wrong_labels_and_learns(use_workspace, monkeypatch, tmp_path):  # noqa: F811
     use_workspace(monkeypatch, tmp_path)
-    arm = run_study("ulorl", arms=["cleaned"], seeds=1, out=tmp_path / "out").to_json()["arms"]["cleaned"]
-    kept = read_problems(Path(arm["runs"]["0"]["stages"]["checked"]["path"]))
+    arm = run_study("ulorl", arms=["cleaned"], seeds=1, out=tmp_path / "out").arms["cleaned"]
+    kept = read_problems(Path(arm.runs[0].stages["checked"]["path"]))
 
     assert 550 < len(kept) < 650  # of 1,000
     assert fmean(is_true(problem.question, problem.answer) for problem in kept) > 0.99
-    assert arm["mean"] > 0.6  # from under 0.4
+    assert arm.measures["accuracy"].mean > 0.6  # from under 0.4
