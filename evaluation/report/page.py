@@ -4,46 +4,30 @@ import base64
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ...core.settings import flatten
 from .. import phrases
 from . import curves
 from .browser import browsable
-from .charts import lay_out
 from .funnel import funnel
 from .graph import lay_out_graph
 from .scores import boards
 from .steps import Step
+from .templates import new_environment, read_assets
 from .training import training_curves
-
-_FILES = Path(__file__).parent
 
 
 def render(title: str, steps: Sequence[Step], facts: Mapping[str, str] | None = None, notice: str = "") -> str:
     """`steps` come each after its parents. `facts`, such as the date, and a `notice` go under the title."""
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_FILES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = new_environment()
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    filters = (phrases.percent, phrases.percent_range, phrases.points, phrases.points_range, phrases.number)
-    environment.filters |= {function.__name__: function for function in (*filters, phrases.counted, duration, settings)}
-    environment.globals |= {
-        "lay_out": lay_out,
-        "conclusion": phrases.conclusion,
-        "protocol_table": phrases.protocol_table,
-    }
+    environment.filters |= {"duration": duration, "settings": settings}
+    environment.globals |= {"conclusion": phrases.conclusion, "protocol_table": phrases.protocol_table}
 
     found = boards(steps)
     plain = [board for board in found if not board.is_scaling]
-    script = (_FILES / "page.js").read_text(encoding="utf-8")
+    script = read_assets("page.js")
     return environment.get_template("page.html").render(
         title=title,
         notice=notice,
@@ -56,7 +40,7 @@ def render(title: str, steps: Sequence[Step], facts: Mapping[str, str] | None = 
         funnel=funnel(steps),
         trainings=[training for step in steps if (training := training_curves(step))],
         samples=browsable(plain or found),
-        style=(_FILES / "page.css").read_text(encoding="utf-8"),
+        style=read_assets("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

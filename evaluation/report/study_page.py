@@ -2,32 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from .. import phrases, study_tables
+from .. import study_tables
 from ..study_results import Interval, StudyResult
 from ..study_tables import Figures, measured
-from .charts import Chart, Line, Point, lay_out, round_ticks
+from .charts import Chart, Line, Point, round_ticks
+from .templates import new_environment, read_assets
 
-_FILES = Path(__file__).parent
 _COLOURS = 8
 
 
 def render_study(result: StudyResult) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_FILES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    filters = (phrases.percent, phrases.percent_range, phrases.points, phrases.points_range, phrases.number)
-    environment.filters |= {function.__name__: function for function in (*filters, phrases.counted)}
+    environment = new_environment()
     environment.filters["as_json"] = lambda value: json.dumps(value, ensure_ascii=False)
-    environment.globals["lay_out"] = lay_out
     return environment.get_template("study.html").render(
         result=result,
         colours={name: number % _COLOURS for number, name in enumerate(result.arms)},
@@ -35,7 +23,7 @@ def render_study(result: StudyResult) -> str:
         notes=study_tables.notes(result),
         sections=[_section(result, measure) for measure in result.measures],
         cost=study_tables.cost_table(result),
-        style="".join((_FILES / name).read_text(encoding="utf-8") for name in ("page.css", "study.css")),
+        style=read_assets("page.css", "study.css"),
     )
 
 

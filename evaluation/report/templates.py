@@ -1,0 +1,32 @@
+"""What the pages have in common: templates in which every value is escaped, and the filters of their shared parts."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .. import phrases
+from .charts import lay_out
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_FILES = Path(__file__).parent
+
+
+def new_environment() -> "Environment":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FILES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters = (phrases.percent, phrases.percent_range, phrases.points, phrases.points_range, phrases.number)
+    environment.filters |= {function.__name__: function for function in (*filters, phrases.counted)}
+    environment.globals["lay_out"] = lay_out
+    return environment
+
+
+def read_assets(*names: str) -> str:
+    return "".join((_FILES / name).read_text(encoding="utf-8") for name in names)
