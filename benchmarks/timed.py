@@ -13,7 +13,7 @@ import torch
 
 from longthink.core import Artifact, Problem, Reporter, Resources
 from longthink.data_pipeline import write_problems
-from longthink.modeling.backends.learner import MOMENTS
+from longthink.modeling.backends.learner import allocate_moments
 from longthink.modeling.engines.base import Completion, Request
 from longthink.modeling.engines.local import ContinuousEngine
 from longthink.modeling.matmul import linear
@@ -84,7 +84,7 @@ def trl_steps(trainer: Any) -> list[dict[str, float]]:
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
-            _allocate_moments(optimizer)
+            allocate_moments(optimizer)  # or a first step would take less memory than any other
 
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             marks.append(now())
@@ -95,14 +95,6 @@ def trl_steps(trainer: Any) -> list[dict[str, float]]:
     trainer.train()
     spans = zip(marks[::2], marks[1::2], trainer.state.log_history, strict=False)
     return [{**logged, "seconds": end - start} for start, end, logged in spans]
-
-
-def _allocate_moments(optimizer: Any) -> None:
-    """Adam makes them at its first update. Without them, a first step would take less memory than any other."""
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            moments = {name: torch.zeros_like(weight) for name in MOMENTS}
-            optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
 
 def prescribe_lengths(length_of: Callable[[Request], int]) -> None:

@@ -34,3 +34,7 @@ class Artifact(Settings):
 
 def checkpoint_folder(model_folder: Path, step: int) -> Path:
     return model_folder / CHECKPOINTS / f"step-{step}"
+
+
+def saved_steps(model_folder: Path) -> list[int]:
+    return sorted(int(path.name.removeprefix("step-")) for path in (model_folder / CHECKPOINTS).glob("step-*"))

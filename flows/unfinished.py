@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from ..core.artifact import CHECKPOINTS
+from ..core.artifact import saved_steps
 from ..infra.files import is_locked, link_or_copy, write_atomically
 from ..infra.records import Record
 from ..infra.store import Store
@@ -46,4 +46,4 @@ def take_up_unfinished(store: Store, key: str, family: str, length: int, shorter
 
 
 def _last_step(work: Path) -> int:
-    return max((int(path.name.removeprefix("step-")) for path in work.glob(f"{CHECKPOINTS}/step-*")), default=0)
+    return max(saved_steps(work), default=0)

@@ -25,8 +25,8 @@ def _logits(states: Tensor, weight: Tensor, temperature: float) -> Tensor:
 def _columns(targets: Tensor, part: slice, width: int) -> tuple[Tensor, Tensor]:
     """Each target's column in this part of the vocabulary, and whether it lies in that part at all."""
     columns = targets[:, None] - part.start
-    inside = columns.clamp(0, width - 1)
-    return inside, inside == columns
+    clamped = columns.clamp(0, width - 1)
+    return clamped, clamped == columns
 
 
 class _TokenScores(torch.autograd.Function):

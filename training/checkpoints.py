@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..core.artifact import CHECKPOINT_INDEX, CHECKPOINTS, HISTORY, checkpoint_folder
+from ..core.artifact import CHECKPOINT_INDEX, CHECKPOINTS, HISTORY, checkpoint_folder, saved_steps
 from ..core.errors import InputError
 from ..infra.files import link_or_copy
 from ..modeling.backends.world import World
@@ -68,10 +68,6 @@ def link_tree(source: Path, target: Path, *, recursive: bool = True) -> None:
                 link_tree(entry, target / entry.name)
         elif entry.name not in _NOT_CONTENT and not (target / entry.name).exists():
             link_or_copy(entry, target / entry.name)
-
-
-def saved_steps(model_folder: Path) -> list[int]:
-    return sorted(int(path.name.removeprefix("step-")) for path in (model_folder / CHECKPOINTS).glob("step-*"))
 
 
 class Checkpoints:

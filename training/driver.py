@@ -7,8 +7,9 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any, Protocol
 
+from ..core.artifact import saved_steps
 from ..core.errors import InputError, StageError, Stopped
-from .checkpoints import Checkpoints, State, saved_steps
+from .checkpoints import Checkpoints, State
 from .monitors import History, MonitorSettings, check
 from .policy import Session
 from .settings import TrainingSettings

@@ -14,6 +14,14 @@ from .world import World
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def allocate_moments(optimizer: torch.optim.Optimizer) -> None:
+    """Adam would make them only at its first update."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            moments = {key: torch.zeros_like(parameter) for key in MOMENTS}
+            optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+
+
 class Learner:
     """Tensors are *local* (this rank's share) or *whole*. Checkpoints hold whole ones, so any ranks can resume them."""
 
@@ -30,9 +38,7 @@ class Learner:
     def _start_optimizer(self) -> torch.optim.Optimizer:
         parameters = [self.parameters[name] for name in self.trained]
         optimizer = torch.optim.AdamW(parameters, **self._adam_arguments())
-        for parameter in parameters:
-            moments = {key: torch.zeros_like(parameter) for key in MOMENTS}
-            optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        allocate_moments(optimizer)
         return optimizer
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
