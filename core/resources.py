@@ -10,12 +10,13 @@ from .settings import Settings
 
 # Constants of modeling/ that `plan` has to know without importing torch.
 HEAD_CHUNK = {"cpu": 2_000_000, "cuda": 256_000_000}  # logits that are computed at once
+HEAD_KEPT = {"cpu": 52_000_000, "cuda": 0}  # logits that wait for the backward pass, which computes the rest again
 ZERO_BUCKET = 200_000_000  # gradients that are reduced at once, at most
 ZERO_KEPT_SHARE, ZERO_KEPT_MOST = 1 / 16, 1_000_000_000  # weights that ZeRO-3 leaves gathered for their next use
 USABLE_MEMORY = 0.92  # of a device; the rest is left for what the allocator cannot reuse
 VLLM_FROM_PARAMETERS = 20_000_000  # a smaller model is done before vLLM has started
 # The MLPs of mixtures of experts are laid out differently from one `transformers` release to the next.
-LIGER_ARCHITECTURES = {"llama", "mistral", "qwen2", "qwen3"}
+FUSED_ARCHITECTURES = {"llama", "mistral", "qwen2", "qwen3"}
 _SMALLEST_SHARE, _UNPLANNED_SHARE, _LARGEST_SHARE = 0.05, 0.4, 0.85  # of a GPU, for vLLM
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.resources import HEAD_CHUNK
+from ..core.resources import HEAD_CHUNK, HEAD_KEPT
 from .onednn import linear, weight_gradient
 
 _ALIGNED = 64  # matmul kernels are slower on ragged widths
@@ -32,7 +32,7 @@ def _columns(targets: Tensor, part: slice, width: int) -> tuple[Tensor, Tensor]:
 class _TokenScores(torch.autograd.Function):
     """Computes each target's log-probability, and its entropy if asked.
 
-    It keeps no logits: the backward pass computes them again.
+    It keeps at most `most_kept` logits, and the backward pass computes the others again.
     """
 
     @staticmethod
@@ -44,11 +44,13 @@ class _TokenScores(torch.autograd.Function):
         temperature: float,
         dtype: torch.dtype,
         with_entropy: bool,
+        most_kept: int,
     ) -> tuple[Tensor, ...]:
         # Over the parts so far, with z the logits less their `peak`: `total` is Σ exp z, and `moment` Σ z exp z.
         cast = states.to(dtype)
         chosen, total, moment = states.new_zeros(3, len(states), 1, dtype=torch.float32)
         peak = None
+        ctx.kept = {}  # by the start of their part: logits less a peak, and that peak
         for part in _slices(states, weight):
             logits = _logits(cast, weight[part].to(dtype), temperature)
             columns, inside = _columns(targets, part, logits.shape[1])
@@ -61,7 +63,10 @@ class _TokenScores(torch.autograd.Function):
                 total = total * drop.exp()
             peak = highest
             logits.sub_(peak)
-            masses = logits.exp() if with_entropy else logits.exp_()
+            is_kept = len(states) * (part.start + logits.shape[1]) <= most_kept
+            if is_kept:
+                ctx.kept[part.start] = logits, peak
+            masses = logits.exp() if with_entropy or is_kept else logits.exp_()
             total = total + masses.sum(1, keepdim=True)
             if with_entropy:
                 moment = moment + masses.mul_(logits).sum(1, keepdim=True)
@@ -82,7 +87,8 @@ class _TokenScores(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for part in _slices(states, weight):
             own = weight[part].to(ctx.dtype)
-            logprobs = _logits(cast, own, ctx.temperature).sub_(normaliser)
+            logits, peak = ctx.kept.pop(part.start, None) or (_logits(cast, own, ctx.temperature), 0)
+            logprobs = logits.sub_(normaliser - peak)
             # d logp / dz = onehot − p, and dH / dz = −p (log p + H).
             factor = logprob_grad + entropy_grads[0] * (logprobs + entropy) if entropy_matters else logprob_grad
             columns, inside = _columns(targets, part, len(own))
@@ -90,7 +96,7 @@ class _TokenScores(torch.autograd.Function):
             states_grad += linear(logits_grad, own.T)
             if weight_grad is not None:
                 weight_grad[part] = weight_gradient(logits_grad, cast)
-        return states_grad.to(states.dtype), weight_grad, None, None, None, None
+        return states_grad.to(states.dtype), weight_grad, None, None, None, None, None
 
 
 class TokenHead(nn.Module):
@@ -104,4 +110,5 @@ class TokenHead(nn.Module):
         self.weight, self.dtype = weight, dtype
 
     def forward(self, states: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Any:
-        return _TokenScores.apply(states, self.weight, targets, temperature, self.dtype, with_entropy)
+        most_kept = HEAD_KEPT[states.device.type] if torch.is_grad_enabled() else 0
+        return _TokenScores.apply(states, self.weight, targets, temperature, self.dtype, with_entropy, most_kept)

@@ -12,8 +12,8 @@ from ..core.resources import Resources, zero_stage
 from ..core.routes import RoutedExample
 from .backends.ulysses import SequenceGroup
 from .chunked_logprobs import TokenHead
+from .fused_layers import recompute_elementwise, use_liger_if_installed
 from .hardware import Hardware
-from .liger import use_liger_if_installed
 from .onednn import train_through_onednn
 from .packing import Ids, Packed, Tokens, as_array, enable_packing, has_plain_head, hidden_states
 from .routers import RouterReplay
@@ -64,6 +64,8 @@ class _Network(nn.Module):
             train_through_onednn(model)
         if hardware.device.type == "cuda":
             use_liger_if_installed(model)
+        elif zero_stage(resources) != 3:
+            recompute_elementwise(model)
         if resources.activation_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             for module in model.modules():

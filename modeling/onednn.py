@@ -1,4 +1,7 @@
-"""Linear layers through oneDNN. On x86 CPUs, AMD's above all, it beats the BLAS that torch calls by default."""
+"""Linear layers through oneDNN, where it beats the BLAS that torch calls by default on x86 CPUs.
+
+It does for decoding, whose weights it reorders once. For training it does only with AVX-512, on AMD's CPUs above all.
+"""
 
 import platform
 from typing import Any
@@ -7,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_TRAINS_FASTER = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_FROM_ELEMENTS = 100_000  # below this, a call's fixed cost outweighs the gain
 _ops: Any = torch.ops.mkldnn
 
@@ -18,7 +22,7 @@ def suits_onednn(weight: Tensor) -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `inputs @ weight.T + bias`, with no gradient."""
-    if weight.dtype == torch.float32 and suits_onednn(weight):  # torch sends bf16 to oneDNN by itself
+    if _TRAINS_FASTER and weight.dtype == torch.float32 and suits_onednn(weight):  # torch itself sends bf16 to oneDNN
         return _ops._linear_pointwise(inputs, weight, bias, "none", [], "")
     return nn.functional.linear(inputs, weight, bias)
 
@@ -53,7 +57,7 @@ class _TrainedLinear(nn.Linear):
 def train_through_onednn(model: nn.Module) -> None:
     """Send a model's large linear layers through oneDNN. This suits only float32 arithmetic on one process."""
     for module in model.modules():
-        if type(module) is nn.Linear and suits_onednn(module.weight):
+        if _TRAINS_FASTER and type(module) is nn.Linear and suits_onednn(module.weight):
             module.__class__ = _TrainedLinear
 
 
@@ -69,6 +73,10 @@ class FrozenLinear(nn.Module):
         weight = weight.detach().to(self.device, self.dtype)
         self.reordered = suits_onednn(weight)
         self.weight = _ops._reorder_linear_weight(weight, 64) if self.reordered else weight.clone()
+
+    def drop_weight(self) -> None:
+        """Free the weight until the next `load`."""
+        self.weight = torch.empty(0)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.reordered:

@@ -15,12 +15,14 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from .attention import Attend, Layer, causal_attention
+from .cpu_attention import Block, attend_in_blocks, can_attend_in_parts
 
 Ids = tuple[int, ...]
 Tokens = Sequence[int] | np.ndarray  # an array costs no Python per token
 
 ATTENTION = "longthink"
 _WIDEST_FLASH_HEAD = 256
+_WORTH_A_BLOCK = 16_000  # query elements; shorter rows do better stacked in one call, though that repeats their prompt
 # torch 2.11, which CUDA images still carry, lets query heads share a key head without being asked.
 _GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
 _NO_ROUTES = np.empty(0)
@@ -81,6 +83,7 @@ class Packed:
         self._prompts: dict[_Prompt, Tensor] = {}
         self._distinct: dict[tuple[_Prompt, bytes], Tensor] = {}  # equal rows are laid out once
         self.places: list[Tensor] = []
+        self.prompts = [prompt_ids for prompt_ids, _ in rows]
         for number, (prompt_ids, continuation) in enumerate(rows):
             own_routes = routes[number] if routes else _NO_ROUTES
             prompt = _Prompt(prompt_ids, own_routes[: len(prompt_ids)].tobytes())
@@ -99,6 +102,8 @@ class Packed:
         suits_flash = value.dtype != torch.float32 and value.shape[3] == query.shape[3] <= _WIDEST_FLASH_HEAD
         if query.is_cuda and suits_flash and layer.window is None and layer.sinks is None:
             return self._attend_in_runs(query, key, value, layer.scale)
+        if can_attend_in_parts(layer, query, value) and query.numel() >= _WORTH_A_BLOCK * len(self._blocks):
+            return attend_in_blocks(query, key, value, layer.scale, self._blocks)
         if query.is_cuda:  # CUDA's other memory-saving kernel wants a key head for each query head
             key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
         rectangles, source = self._rectangles
@@ -110,6 +115,22 @@ class Packed:
             )
             outputs.append(causal_attention(layer, q, k, v).transpose(1, 2).flatten(0, 1))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, source)[None]
+
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        """List each prompt and continuation against itself, and then each run of continuations against its prompt."""
+        spans = {prompt: _span(places) for prompt, places in self._prompts.items()}
+        causal = [Block(span, span) for span in spans.values()]
+        shared: list[Block] = []
+        for (prompt, _), places in self._distinct.items():
+            if len(places) == len(prompt.ids):
+                continue
+            span = _span(places[len(prompt.ids) :])
+            causal.append(Block(span, span))
+            if shared and shared[-1].keys == spans[prompt] and shared[-1].queries.stop == span.start:
+                span = slice(shared.pop().queries.start, span.stop)
+            shared.append(Block(span, spans[prompt]))
+        return causal + shared
 
     @cached_property
     def _rectangles(self) -> tuple[list[Tensor], Tensor]:
@@ -152,6 +173,10 @@ class Packed:
         )
         seen = torch.cat([places for _, places in runs]).to(self.ids.device)
         return seen, (query_ends, key_ends, max(queries), max(keys))
+
+
+def _span(places: Tensor) -> slice:
+    return slice(int(places[0]), int(places[-1]) + 1)
 
 
 def _at(packed: Tensor, places: Tensor) -> Tensor:

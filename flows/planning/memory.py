@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 from ...core.resources import (
+    FUSED_ARCHITECTURES,
     HEAD_CHUNK,
-    LIGER_ARCHITECTURES,
+    HEAD_KEPT,
     USABLE_MEMORY,
     VLLM_FROM_PARAMETERS,
     ZERO_BUCKET,
@@ -25,6 +26,9 @@ FP32, BF16 = 4, 2
 RUNTIME = {"cpu": 550_000_000, "gpu": 1_500_000_000}  # Python with its libraries; CUDA's context and workspaces
 _ROLLOUT_TOKEN = 16  # bytes on rank 0
 
+_Fusion = Literal["liger", "recomputed", "norms"] | None  # what modeling/fused_layers.py does to a layer
+_MLP_TENSORS: dict[_Fusion, int] = {None: 4, "norms": 4, "liger": 3, "recomputed": 2}  # saved for the backward pass
+
 
 @dataclass(frozen=True)
 class Work:
@@ -39,7 +43,6 @@ class Work:
     sampled: int = 0  # sequences that wait to be decoded, over all ranks
     reference: bool = False
     critic: bool = False
-    samples_while_training: bool = False
     replays_routes: bool = False
     teacher: Shape | None = None  # frozen, on every rank
     judges: tuple[Shape, ...] = ()  # beside a trainer, each in an in-process engine on the first rank
@@ -81,8 +84,8 @@ def phases(work: Work, resources: Resources, device: Device) -> dict[str, Phase]
     elif work.sampled:
         engine = _local_engine(work, resources, device)
         found["sampling"] = {**_beside_engine(work, resources, device), **engine}
-        staying = ["engine", "kv cache"] if work.samples_while_training else ["engine"]
-        engine_in_update = {part: engine[part] for part in staying}
+        if work.critic:  # while it warms up, no new weights will come, so the engine keeps its own
+            engine_in_update = {"engine": engine["engine"]}
     elif not work.trained:
         found["loaded"] = {"weights": FP32 * work.shape.parameters}
     if work.trained:
@@ -228,8 +231,13 @@ def _micro_batch(work: Work, resources: Resources, device: Device) -> dict[str, 
     longest = (work.prompt + work.response) // resources.sequence_parallel
     tokens = max(min(resources.micro_batch_tokens, in_update), longest)
 
-    layer = _layer_bytes(shape, size, has_liger=device.is_gpu and bool(_is_installed("liger_kernel")))
     is_adapted = work.trained < shape.parameters
+    fusion: _Fusion = None
+    if shape.model_type in FUSED_ARCHITECTURES and device.is_gpu:
+        fusion = "liger" if _is_installed("liger_kernel") else None
+    elif shape.model_type in FUSED_ARCHITECTURES and not is_sharded:
+        fusion = "norms" if is_adapted else "recomputed"
+    layer = _layer_bytes(shape, size, fusion)
     stream = size if is_sharded or is_adapted else FP32  # the residual stream has the embedding's dtype
     if resources.activation_checkpointing:  # each layer's input, and one layer with its gradients
         activations = tokens * (shape.layers * stream * shape.width + 2 * layer)
@@ -238,8 +246,10 @@ def _micro_batch(work: Work, resources: Resources, device: Device) -> dict[str, 
 
     logits = tokens * shape.vocabulary
     if shape.has_plain_head:
-        chunk = min(logits, HEAD_CHUNK["cuda" if device.is_gpu else "cpu"])
+        device_type = "cuda" if device.is_gpu else "cpu"
+        chunk = min(logits, HEAD_CHUNK[device_type])
         head = 2 * FP32 * chunk + (FP32 + size) * min(logits - chunk, chunk)  # the last chunk's are still held
+        head += FP32 * min(logits, HEAD_KEPT[device_type])
     else:
         head = 5 * FP32 * logits
 
@@ -253,13 +263,12 @@ def _micro_batch(work: Work, resources: Resources, device: Device) -> dict[str, 
     return parts
 
 
-def _layer_bytes(shape: Shape, size: int, *, has_liger: bool) -> int:
+def _layer_bytes(shape: Shape, size: int, fusion: _Fusion = None) -> int:
     """Count what autograd saves of one token in one layer. Norms work in float32."""
     width, query, key = shape.width, shape.query_width, shape.key_width
     head_norms = 2 * (query + key) * FP32 if shape.model_type.startswith(("qwen3", "gemma3")) else 0
-    fused = has_liger and shape.model_type in LIGER_ARCHITECTURES
-    norms = FP32 * width * (2 if fused else 4) * (2 if shape.model_type.startswith(("gemma2", "gemma3")) else 1)
-    mlp = size * shape.inner * (3 if fused else 4)
+    norms = FP32 * width * (2 if fusion else 4) * (2 if shape.model_type.startswith(("gemma2", "gemma3")) else 1)
+    mlp = size * shape.inner * _MLP_TENSORS[fusion]
     mlp += 2 * size * width * shape.experts_per_token  # each chosen expert has its own copy of the input and output
     if size == FP32:
         return norms + head_norms + mlp + size * (2 * width + 3 * query + 2 * key)
@@ -285,6 +294,6 @@ def _local_engine(work: Work, resources: Resources, device: Device) -> dict[str,
     return {
         "engine": size * (shape.parameters + shape.tied * shape.embedding),
         "kv cache": slots * one,
-        "activations": prefill * _layer_bytes(shape, size, has_liger=False),
+        "activations": prefill * _layer_bytes(shape, size),
         "logits": 3 * FP32 * slots * shape.vocabulary,
     }

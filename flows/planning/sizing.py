@@ -236,7 +236,6 @@ def _training_work(training: Supervised | Reinforcement, shape: Shape, shapes: S
         sampled=responses * training.batches_in_flight,
         reference=training.has_reference,
         critic=training.has_critic,
-        samples_while_training=training.samples_while_training,
         replays_routes=training.replays_routes,
         teacher=shapes.get(training.teacher) if training.teacher else None,
     )

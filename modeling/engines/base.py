@@ -208,6 +208,9 @@ class Replicas(ABC):
     def rest(self) -> None:  # noqa: B027 (optional)
         """Give memory back until the next `add`. No request is running."""
 
+    def drop_weights(self) -> None:  # noqa: B027 (optional)
+        """Free the weights, if `rest` has not. No request runs before the next `load_weights`."""
+
     def close(self) -> None:  # noqa: B027 (optional)
         """End the replicas' processes."""
 

@@ -3,6 +3,7 @@
 A layer with a sliding window keeps only that many tokens, each new one in the place of the oldest.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from ..attention import Attend, Layer, attend_one_token
 from ..packing import Packed
+from .base import Request
 
 _WORTH_A_CALL = 100_000  # key elements that a CPU reads in the time that one more attention call costs
+
+Span = tuple[slice, Tensor, Tensor, Tensor]  # some slots, with their keys, values and mask
 
 
 def spans_of(lengths: list[int], key_width: int) -> list[tuple[slice, int]]:
@@ -27,6 +31,15 @@ def spans_of(lengths: list[int], key_width: int) -> list[tuple[slice, int]]:
     return [(slice(start, end), longest_from[start]) for start, end in pairwise([*starts, len(lengths)])]
 
 
+def grouped_queries(query: Tensor, key: Tensor) -> Tensor:
+    """Let the query heads that share a key head pose as several queries, so that its keys are read only once."""
+    return query.reshape(len(query), key.shape[1], -1, query.shape[3])
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
 def _columns(layer: Layer, positions: Tensor) -> Tensor:
     return positions % layer.window if layer.window else positions
 
@@ -38,6 +51,11 @@ class KVCache:
         self.slots, self.capacity = slots, capacity
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values, each [slots, heads, capacity, dim]
         self._windows: dict[int, int | None] = {}
+
+    @staticmethod
+    def tokens_in_slot(request: Request) -> int:
+        """Count the most tokens of a request that its slot has to hold."""
+        return request.most_tokens
 
     def _of(self, layer: Layer, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer.number not in self._layers:
@@ -52,11 +70,15 @@ class KVCache:
 
     def prefill(self, packed: Packed, first_slot: int) -> Attend:
         """Return an attention over `packed` that also stores its rows in the slots from `first_slot` on."""
+        return self._storing(packed, packed.places, first_slot)
+
+    def _storing(self, packed: Packed, rows: list[Tensor], first_slot: int) -> Attend:
+        """Return an attention over `packed` that stores the tokens at each row's places from the start of a slot."""
         device = packed.ids.device
-        sources = torch.cat(packed.places).to(device)
-        slots = torch.cat([torch.full_like(places, first_slot + row) for row, places in enumerate(packed.places)])
-        slots, positions = slots.to(device), packed.positions[0, sources]
-        from_the_end = torch.cat([torch.arange(len(places), 0, -1) for places in packed.places]).to(device)
+        sources = torch.cat(rows).to(device)
+        slots = torch.cat([torch.full_like(places, first_slot + row) for row, places in enumerate(rows)]).to(device)
+        positions = torch.cat([torch.arange(len(places)) for places in rows]).to(device)
+        from_the_end = torch.cat([torch.arange(len(places), 0, -1) for places in rows]).to(device)
 
         def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             kept = from_the_end <= layer.window if layer.window else slice(None)
@@ -69,6 +91,19 @@ class KVCache:
 
     def decode(self, positions: Tensor, longest: int, dtype: torch.dtype) -> Attend:
         """Return the attention for one new token per live slot, at `positions`, which are all below `longest`."""
+        store = self._appending(positions, longest, dtype)
+
+        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            grouped = grouped_queries(query, key)
+            outputs = [attend_one_token(layer, grouped[rows], *seen) for rows, *seen in store(layer, key, value)]
+            return joined(outputs).reshape(len(query), 1, query.shape[1], -1)
+
+        return attend
+
+    def _appending(
+        self, positions: Tensor, longest: int, dtype: torch.dtype
+    ) -> Callable[[Layer, Tensor, Tensor], list[Span]]:
+        """Return a function that stores a layer's new keys and values at `positions`, and lists what the slots see."""
         live = len(positions)
         slots = torch.arange(live, device=positions.device)
         unseen = torch.arange(longest, device=positions.device) > positions[:, None]
@@ -78,23 +113,15 @@ class KVCache:
             some_keys = next(iter(self._layers.values()))[0]
             spans = spans_of((positions + 1).tolist(), some_keys.shape[1] * some_keys.shape[3])
 
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def store(layer: Layer, key: Tensor, value: Tensor) -> list[Span]:
             keys, values = self._of(layer, key, value)
             columns = _columns(layer, positions)
             keys[slots, :, columns] = key[:, :, 0]
             values[slots, :, columns] = value[:, :, 0]
             seen = mask[..., : keys.shape[2]]
-            # Query heads that share a key head pose as several queries, so that its keys are read only once.
-            grouped = query.reshape(live, key.shape[1], -1, query.shape[3])
-            outputs = [
-                attend_one_token(
-                    layer, grouped[rows], keys[rows, :, :end], values[rows, :, :end], seen[rows, ..., :end]
-                )
-                for rows, end in spans
-            ]
-            return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).reshape(live, 1, query.shape[1], -1)
+            return [(rows, keys[rows, :, :end], values[rows, :, :end], seen[rows, ..., :end]) for rows, end in spans]
 
-        return attend
+        return store
 
     def reshape(self, slots: int, capacity: int) -> None:
         """Change the shape, keeping what fits. It goes layer by layer, so that the memory is not needed twice."""
@@ -106,8 +133,11 @@ class KVCache:
             for stored, old in zip(self._layers[number], before, strict=True):
                 stored[kept] = old[kept]
 
-    def move(self, sources: list[int], targets: list[int], length: int) -> None:
-        """Copy the first `length` tokens of some slots to others."""
+    def compact(self, sources: list[int], targets: list[int], lengths: list[int], live: int) -> None:
+        """Move sequences of these lengths to other slots, after which only the first `live` slots are in use."""
+        if not sources:
+            return
+        length = max(lengths)
         for pair in self._layers.values():
             for stored in pair:
                 stored[targets, :, :length] = stored[sources, :, :length]

@@ -24,6 +24,7 @@ from .base import Capacity, Completion, Request, Weights
 from .cuda_graphs import DecodeGraphs, capture_stream
 from .kv_cache import KVCache
 from .sampler import extend
+from .shared_prompt_cache import SharedPromptCache, can_share_prompts, is_worth_sharing
 
 
 def open_decoder(folder: Path, resources: Resources, report: Reporter, *, fp32_head: bool = False) -> "Decoder":
@@ -46,13 +47,14 @@ class Decoder(ABC):
         self.live: list[Completion] = []  # begun and not ended, by cache slot
         self._tickets = itertools.count()
         self._frozen: dict[str, list[FrozenLinear]] = {}
+        self._dropped: set[str] = set()  # names of the weights that are freed
         self.recorder = RouteRecorder(model)
 
         config = model.config.get_text_config()
         heads = config.num_attention_heads
         head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        key_width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
-        bytes_per_token = 2 * config.num_hidden_layers * key_width * self.dtype.itemsize
+        self.key_width = head_width * (getattr(config, "num_key_value_heads", None) or heads)
+        bytes_per_token = 2 * config.num_hidden_layers * self.key_width * self.dtype.itemsize
         cache_tokens = int(resources.kv_cache_gb * 2**30) // bytes_per_token
         self.capacity = Capacity(cache_tokens, resources.max_sequences, preallocates=True)
 
@@ -72,6 +74,8 @@ class Decoder(ABC):
         return max(1, min(self.capacity.sequences, self.capacity.tokens // tokens_each))
 
     def submit(self, requests: Sequence[Request]) -> list[int]:
+        if requests and self._dropped:
+            raise RuntimeError(f"The weight `{min(self._dropped)}` was dropped, and has not been loaded again.")
         if self.device.type == "cuda":  # a new thread starts on GPU 0, whatever the rank
             torch.cuda.set_device(self.device)
         completions = [Completion(next(self._tickets), request) for request in requests]
@@ -86,14 +90,28 @@ class Decoder(ABC):
         gone = set(tickets)
         self.waiting = deque(completion for completion in self.waiting if completion.ticket not in gone)
 
+    def drop_weights(self) -> None:
+        """Free the matrices until the next `load_weights`."""
+        for name, layers in self._frozen.items():
+            self._dropped.add(name)
+            for layer in layers:
+                layer.drop_weight()
+        for name, parameter in self.model.named_parameters():
+            if parameter.ndim > 1:
+                self._dropped.add(name)
+                parameter.data = parameter.new_empty(0)
+
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:
-        own = self.model.state_dict()
+        own = self.model.state_dict(keep_vars=True)
         for name, weight in weights:
             for layer in self._frozen.get(name, []):
                 layer.load(weight)
+            if name in own and name in self._dropped:
+                own[name].data = own[name].new_empty(weight.shape)
             if name in own or name not in self._frozen:
                 own[name].copy_(weight)
+            self._dropped.discard(name)
 
 
 def _longest(completion: Completion) -> int:
@@ -113,6 +131,7 @@ class ContinuousDecoder(Decoder):
             if type(layer) is nn.Linear and self.device.type == "cpu" and not name.endswith(("gate", "router")):
                 model.set_submodule(name, self._freeze(layer, self.dtype))
         self.head = model.get_output_embeddings()
+        self._can_share_prompts = can_share_prompts(model)
         self.cache: KVCache | None = None
         self.graphs: DecodeGraphs | None = None
         self._fed: list[tuple[Completion, NDArray]] = []  # the routes of this poll's passes
@@ -145,14 +164,17 @@ class ContinuousDecoder(Decoder):
 
     def _fit_cache(self) -> None:
         """Allocate the cache, or reshape it if that lets waiting requests join the live ones."""
-        longest = max(map(_longest, [*self.live, *self.waiting]))
-        count = len(self.live) + len(self.waiting)
+        requests = [completion.request for completion in (*self.live, *self.waiting)]
+        kind = type(self.cache) if self.cache else self._kind_of_cache(requests)
+        longest, count = max(map(kind.tokens_in_slot, requests)), len(requests)
+        # A prompt that lies outside the slots is budgeted as if no other sequence shared it.
+        outside = max(request.most_tokens - kind.tokens_in_slot(request) for request in requests)
         if self.cache is None:
-            self.cache = KVCache(min(self._sequences_that_fit(longest), count), longest)
+            self.cache = kind(min(self._sequences_that_fit(longest + outside), count), longest)
             return
         # Reshaping copies the cache, so it leaves room to spare in both directions.
         capacity = longest + longest // 8
-        affordable = self._sequences_that_fit(capacity)
+        affordable = self._sequences_that_fit(capacity + outside)
         is_short = longest > self.cache.capacity
         is_narrow = min(affordable, count) > self.cache.slots
         if (is_short or is_narrow) and affordable > len(self.live):
@@ -160,14 +182,18 @@ class ContinuousDecoder(Decoder):
             self.graphs = None
             self.cache.reshape(min(affordable, slots), capacity)
 
+    def _kind_of_cache(self, requests: list[Request]) -> type[KVCache]:
+        shares = self._can_share_prompts and is_worth_sharing(requests, self.key_width)
+        return SharedPromptCache if shares else KVCache
+
     def _admit(self, cache: KVCache) -> list[Completion]:
         """Take as many waiting requests as have a slot and fit in one prefill."""
         joining: list[Completion] = []
         tokens = 0
-        while (
-            self.waiting and len(self.live) + len(joining) < cache.slots and _longest(self.waiting[0]) <= cache.capacity
-        ):
+        while self.waiting and len(self.live) + len(joining) < cache.slots:
             request = self.waiting[0].request
+            if cache.tokens_in_slot(request) > cache.capacity:
+                break
             shares_prompt = bool(joining) and joining[-1].request.prompt_ids == request.prompt_ids
             cost = len(request.response_ids) if shares_prompt else request.given_tokens
             if joining and cost and tokens + cost > self.resources.micro_batch_tokens:
@@ -205,10 +231,9 @@ class ContinuousDecoder(Decoder):
         staying = [slot for slot, completion in enumerate(self.live) if completion.ticket not in tickets]
         holes = sorted(set(range(len(staying))) - set(staying))
         movers = staying[len(staying) - len(holes) :]
-        if holes and self.cache:
-            self.cache.move(
-                movers, holes, max(self.live[s].request.given_tokens + len(self.live[s].token_ids) for s in movers)
-            )
+        if self.cache:
+            lengths = [self.live[slot].request.given_tokens + len(self.live[slot].token_ids) for slot in movers]
+            self.cache.compact(movers, holes, lengths, len(staying))
         for hole, mover in zip(holes, movers, strict=True):
             self.live[hole] = self.live[mover]
         del self.live[len(staying) :]

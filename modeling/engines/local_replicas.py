@@ -75,6 +75,9 @@ class LocalReplicas(Replicas):
     def rest(self) -> None:
         self._apply(_Changes(drop=list(self._tickets)))
 
+    def drop_weights(self) -> None:
+        self.decoder.drop_weights()
+
     def _hand_out(self) -> _Changes:
         """Send each rank its changes, and apply and return this rank's."""
         own = self._world.scatter(self._changes)

@@ -198,6 +198,10 @@ class Engine:
             self._requeue(list(self._running.values()))
             self.replicas.rest()
 
+    def drop_weights(self) -> None:
+        """Free the weights of an engine at rest. Call `load_weights` before the next `poll`."""
+        self.replicas.drop_weights()
+
     def close(self) -> None:
         """End the replicas' processes, if they have any."""
         self.replicas.close()

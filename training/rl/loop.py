@@ -138,6 +138,9 @@ class RlTrainer:
         batch = self.rollouts.next_batch()
 
         responses = self.world.broadcast(len(batch.responses))
+        has_new_weights = responses > 0 and self.estimator.is_ready(step)
+        if has_new_weights:  # the old ones are of no more use, and the update needs their memory
+            self.rollouts.engine.drop_weights()
         if responses:
             metrics |= self._reward(batch, step, last_step)
             metrics |= self._learn(batch, responses, step, last_step)
@@ -147,7 +150,6 @@ class RlTrainer:
         if self.world.is_first:
             self._store(batch, step)
 
-        has_new_weights = responses > 0 and self.estimator.is_ready(step)
         self.version += has_new_weights
         sends_weights = has_new_weights or self._engine_needs_weights
         self.rollouts.end_step(self.policy.weights() if sends_weights else None, self.version)

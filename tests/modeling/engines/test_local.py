@@ -1,4 +1,5 @@
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarpe
 
 from longthink.core import Reporter, Resources, Sampling, StageError
 from longthink.modeling.backends.distributed import World
-from longthink.modeling.engines import kv_cache
+from longthink.modeling.engines import kv_cache, shared_prompt_cache
 from longthink.modeling.engines.base import LoopStop, Request, generate
 from longthink.modeling.engines.local import open_decoder
 from longthink.modeling.engines.local_replicas import LocalReplicas
@@ -25,12 +26,18 @@ def decoder_for(folder, report=None, **resources):
 
 
 def own_logprobs(model, completion, temperature):
-    prompt, tokens = completion.request.prompt_ids, completion.token_ids.tolist()
+    prompt, tokens = completion.request.prompt_ids + completion.request.response_tuple(), completion.token_ids.tolist()
     with torch.no_grad():
         logits = model(torch.tensor([[*prompt, *tokens]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
 
 
+@pytest.fixture(params=[0, 10**9], ids=["shared prompts", "whole sequences"])
+def either_cache(request, monkeypatch):
+    monkeypatch.setattr(shared_prompt_cache, "_WORTH_A_PROMPT", request.param)
+
+
+@pytest.mark.usefixtures("either_cache")
 @pytest.mark.parametrize("architecture", SHAPES)
 def test_greedy_output_equals_generate_while_sequences_leave_and_join(tmp_path, architecture):
     folder, report = save_tiny_model(tmp_path, architecture=architecture), Reporter()
@@ -50,7 +57,8 @@ def test_greedy_output_equals_generate_while_sequences_leave_and_join(tmp_path, 
 @pytest.mark.parametrize(
     ("architecture", "width"), [("llama", 32), ("llama", 400), ("gpt2", 32), ("qwen3_moe", 32), ("minimax", 32)]
 )
-def test_logprobs_follow_the_temperature_and_new_weights(tmp_path, architecture, width):
+@pytest.mark.parametrize("drops_first", [False, True])
+def test_logprobs_follow_the_temperature_and_new_weights(tmp_path, architecture, width, drops_first):
     engine = decoder_for(save_tiny_model(tmp_path / "old", 0, architecture, width))
     requests = [
         Request(prompt, Sampling(temperature=0.6, max_tokens=6), seed, ()) for seed, prompt in enumerate(PROMPTS)
@@ -58,6 +66,10 @@ def test_logprobs_follow_the_temperature_and_new_weights(tmp_path, architecture,
     generate(engine, requests)  # a prompt seen under the old weights must not be served from them
 
     new = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path / "new", 1, architecture, width))
+    if drops_first:
+        engine.drop_weights()
+        with pytest.raises(RuntimeError, match="has not been loaded again"):
+            engine.submit(requests)
     engine.load_weights(new.named_parameters())
 
     for completion in generate(engine, requests):
@@ -72,6 +84,7 @@ def test_short_sequences_attend_apart_only_where_that_saves_enough():
     assert kv_cache.spans_of(lengths, key_width=64) == [(slice(0, 6), 400)]
 
 
+@pytest.mark.usefixtures("either_cache")
 def test_attending_in_spans_changes_no_logprob(tmp_path, monkeypatch):
     monkeypatch.setattr(kv_cache, "_WORTH_A_CALL", 0)
     folder = save_tiny_model(tmp_path)
@@ -83,6 +96,30 @@ def test_attending_in_spans_changes_no_logprob(tmp_path, monkeypatch):
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=2e-4, rtol=0)
 
 
+def test_a_shared_prompt_is_held_once_while_requests_come_and_go(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_prompt_cache, "_WORTH_A_PROMPT", 0)
+    folder, rng = save_tiny_model(tmp_path), random.Random(0)
+    engine, done = decoder_for(folder, max_sequences=7), []
+    engine.submit([Request(PROMPTS[3], Sampling(max_tokens=9), seed, ()) for seed in range(3)])
+    engine.poll()
+    assert engine.cache.capacity == 9
+
+    for seed in range(30):
+        begun = tuple(rng.choices(range(50), k=rng.choice([0, 0, 5])))
+        sampling = Sampling(max_tokens=rng.randint(2, 8 + seed))
+        engine.submit([Request(rng.choice(PROMPTS), sampling, seed, (), response_ids=begun)])
+        done += engine.poll()
+        assert len(set(engine.cache._prompts)) == len({each.request.prompt_ids for each in engine.live})
+    while engine.live or engine.waiting:
+        done += engine.poll()
+
+    assert len(done) == 33
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for each in done:
+        torch.testing.assert_close(torch.tensor(each.logprobs), own_logprobs(model, each, 1), atol=2e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("either_cache")
 def test_a_sample_depends_on_its_seed_alone(tmp_path):
     folder = save_tiny_model(tmp_path)
     requests = [Request((5, 6), Sampling(max_tokens=10), seed, ()) for seed in range(6)]
