@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from rl_step import SAMPLES, TOKENS, problems_of
+from rl_step import PROMPTS, SAMPLES, TOKENS, problems_of
 from sides import Figures, alternate, model_folder, parser_for, ratio, serve_if_asked, show
 
 from longthink.core import PromptFormat, Reporter, Sampling
@@ -95,6 +95,7 @@ SIDES = {
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--vllm-python", help="an interpreter that has vLLM, to measure it as well")
+    parser.add_argument("--prompts", type=int, default=PROMPTS, help=f"with {SAMPLES} responses each")
     arguments = parser.parse_args()
     serve_if_asked(arguments, SIDES)
     results = alternate([name for name in SIDES if name != "vllm" or arguments.vllm_python], arguments)

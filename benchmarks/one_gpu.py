@@ -137,7 +137,7 @@ def sft(name: str, part: Part) -> Results:
     """Time SFT on eight traces. At full length both sides take one trace a pass, which fits 80 GB."""
     job = part.job(name)
     one_a_pass = ["--peer-micro-batch", 1, "--resources", json.dumps({"micro_batch_tokens": job.tokens})]
-    options = one_a_pass if name == "sft" else []
+    options = one_a_pass if name == "sft" else ["--peer-micro-batch", 8]
     results = {side: part.side("sft.py", side, job, *options) for side in ("longthink", "trl")}
     for side in ("longthink, no Liger", "trl, Liger"):
         has_liger = part.on_gpu and find_spec("liger_kernel")

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 from functools import partial
 
-from sides import Figures, alternate, model_folder, parser_for, peak_gb, ratio, serve_if_asked, show
+from sides import Figures, alternate, model_folder, parser_for, peak_gb, ratio, serve_if_asked, show, sweep_micro_batch
 from varying_reward import OURS, of_text
 
 from longthink.core import Problem
@@ -15,7 +15,7 @@ PROMPTS, SAMPLES, TOKENS = 4, 8, 192
 
 
 def problems_of(arguments: argparse.Namespace) -> list[Problem]:
-    return load_problems(arguments.problems).problems[:PROMPTS]
+    return load_problems(arguments.problems).problems[: arguments.prompts]
 
 
 def steps_to_take(arguments: argparse.Namespace) -> int:
@@ -31,7 +31,7 @@ def ours(arguments: argparse.Namespace, *, verified: bool = False, length: int |
     problems, folder = problems_of(arguments), model_folder(arguments.model)
     settings = {
         "problems": "data",
-        "prompts": PROMPTS,
+        "prompts": arguments.prompts,
         "samples": SAMPLES,
         "max_tokens": arguments.tokens,
         "loss": {"reduce": "token"},
@@ -61,10 +61,10 @@ def trl(arguments: argparse.Namespace, *, verified: bool = False) -> Figures:
     def varying(completions: list, **_: object) -> list[float]:
         return [of_text(None, completion[0]["content"], None) for completion in completions]
 
-    micro_batch = arguments.peer_micro_batch or (PROMPTS * SAMPLES if timed.ON_GPU else 4)
+    responses = arguments.prompts * SAMPLES
     config = GRPOConfig(
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // micro_batch,
+        per_device_train_batch_size=arguments.peer_micro_batch,
+        gradient_accumulation_steps=responses // arguments.peer_micro_batch,
         num_generations=SAMPLES,
         max_completion_length=arguments.tokens,
         beta=0.0,
@@ -75,7 +75,7 @@ def trl(arguments: argparse.Namespace, *, verified: bool = False) -> Figures:
     reward = accuracy_reward if verified else varying
     folder = model_folder(arguments.model)
     step = timed.trl_steps(GRPOTrainer(str(folder), reward, config, rows))[-1]
-    tokens = step["completions/mean_length"] * PROMPTS * SAMPLES
+    tokens = step["completions/mean_length"] * responses
     figures = {"seconds": step["seconds"], "peak_gb": peak_gb(), "tokens": tokens}
     share = timed.share_of_matmul_peak(folder, 8 * tokens, step["seconds"], arguments.precision)
     return {**figures, "share_of_matmul_peak": share}
@@ -89,25 +89,31 @@ SIDES = {
     "longthink, 96 tokens": partial(ours, length=96),
     "longthink, 960 tokens": partial(ours, length=960),
 }
+RATIOS = {  # a figure, and the sides above and below the line
+    "ratio": ("seconds", "trl", "longthink"),
+    "memory_ratio": ("peak_gb", "longthink", "trl"),
+    "verifier_ratio": ("seconds", "trl, verifier", "longthink, verifier"),
+    "time_at_10x_length": ("seconds", "longthink, 960 tokens", "longthink, 96 tokens"),
+    "memory_at_10x_length": ("peak_gb", "longthink, 960 tokens", "longthink, 96 tokens"),
+}
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--peer-micro-batch", type=int, help="TRL's; by default 4 on a CPU and the whole step on a GPU")
+    parser.add_argument("--peer-micro-batch", type=int, help="TRL's; by default a sweep over half a step finds it")
+    parser.add_argument("--ratios", nargs="+", choices=RATIOS, default=list(RATIOS), help="measure only these")
+    parser.add_argument("--prompts", type=int, default=PROMPTS, help="in a step")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of a response, at most")
     parser.add_argument("--steps", type=int, help="of which the last is timed; by default 1 on a CPU and 3 on a GPU")
     parser.add_argument("--resources", type=json.loads, default={}, help="longthink's, as JSON")
     arguments = parser.parse_args()
     serve_if_asked(arguments, SIDES)
-    results = alternate(list(SIDES), arguments)
-    headline = {
-        "ratio": ratio(results, "seconds", "trl", "longthink"),
-        "memory_ratio": ratio(results, "peak_gb", "longthink", "trl"),
-        "verifier_ratio": ratio(results, "seconds", "trl, verifier", "longthink, verifier"),
-        "time_at_10x_length": ratio(results, "seconds", "longthink, 960 tokens", "longthink, 96 tokens"),
-        "memory_at_10x_length": ratio(results, "peak_gb", "longthink, 960 tokens", "longthink, 96 tokens"),
-    }
-    show(headline, results, arguments)
+    half = max(arguments.prompts // 2, 1)
+    sweep = sweep_micro_batch("trl", half * SAMPLES, arguments, "--prompts", half)
+    names = list(dict.fromkeys(side for name in arguments.ratios for side in RATIOS[name][1:]))
+    results = alternate(names, arguments, "--peer-micro-batch", arguments.peer_micro_batch)
+    headline = {name: ratio(results, *RATIOS[name]) for name in arguments.ratios}
+    show({**headline, "peer_sweep": sweep}, results, arguments)
 
 
 if __name__ == "__main__":

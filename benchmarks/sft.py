@@ -7,7 +7,7 @@ from functools import partial
 from statistics import median
 from unittest.mock import patch
 
-from sides import Figures, alternate, model_folder, parser_for, peak_gb, ratio, serve_if_asked, show
+from sides import Figures, alternate, model_folder, parser_for, peak_gb, ratio, serve_if_asked, show, sweep_micro_batch
 
 from longthink.core import Problem, PromptFormat
 from longthink.data_pipeline import load_problems
@@ -51,7 +51,7 @@ def trl(arguments: argparse.Namespace, *, liger: bool = False) -> Figures:
     folder = model_folder(arguments.model)
     examples, _ = trace_examples(traces_of(arguments), Prompter(folder, PromptFormat()), None)
     rows = [{"input_ids": [*p, *r], "completion_mask": [0] * len(p) + [1] * len(r)} for p, r in examples]
-    micro_batch = arguments.peer_micro_batch or (BATCH if timed.ON_GPU else 2)
+    micro_batch = arguments.peer_micro_batch
     config = SFTConfig(
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=BATCH // micro_batch,
@@ -71,15 +71,17 @@ LIGER_SIDES = {"longthink, no Liger": partial(ours, liger=False), "trl, Liger": 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--peer-micro-batch", type=int, help="TRL's; by default 2 on a CPU and the whole step on a GPU")
+    parser.add_argument("--peer-micro-batch", type=int, help="TRL's; by default a sweep finds the fastest")
     parser.add_argument("--steps", type=int, default=3, help="of which the first third are not timed")
     parser.add_argument("--resources", type=json.loads, default={}, help="longthink's, as JSON")
     arguments = parser.parse_args()
     serve_if_asked(arguments, SIDES | LIGER_SIDES)
-    results = alternate(list(SIDES), arguments)
+    sweep = sweep_micro_batch("trl", BATCH, arguments, "--steps", 2)
+    results = alternate(list(SIDES), arguments, "--peer-micro-batch", arguments.peer_micro_batch)
     headline = {
         "ratio": ratio(results, "seconds", "trl", "longthink"),
         "memory_ratio": ratio(results, "peak_gb", "longthink", "trl"),
+        "peer_sweep": sweep,
     }
     show(headline, results, arguments)
 

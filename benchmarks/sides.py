@@ -16,10 +16,11 @@ Side = Callable[[argparse.Namespace], Figures]
 _MARK = "figures: "
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, *, with_problems: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
-    parser.add_argument("--problems", default="gsm8k", help="a benchmark's name or a file")
+    if with_problems:
+        parser.add_argument("--problems", default="gsm8k", help="a benchmark's name or a file")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the arithmetic")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for every side")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
@@ -43,18 +44,42 @@ def figures_in(printed: str) -> Figures:
     return json.loads(printed.rpartition(_MARK)[2].splitlines()[0])
 
 
-def alternate(names: Sequence[str], arguments: argparse.Namespace) -> dict[str, dict[str, Figures]]:
+def run_side(name: str, arguments: argparse.Namespace, *options: object) -> Figures:
+    """Measure one side in a fresh process. `options` are added to this process's own command line."""
+    command = [sys.executable, *sys.argv, "--side", name, *map(str, options)]
+    environment = {**os.environ, "OMP_NUM_THREADS": str(arguments.threads)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode or _MARK not in done.stdout:
+        sys.exit(f"{done.stderr[-3000:]}\nThe side `{name}` failed.")
+    figures = figures_in(done.stdout)
+    print(name, *options, figures, file=sys.stderr)
+    return figures
+
+
+def sweep_micro_batch(
+    name: str, most: int, arguments: argparse.Namespace, *options: object, figure: str = "seconds"
+) -> dict[int, Figures]:
+    """Double a peer's micro-batch until it gets slower, and leave the fastest in `arguments`. Return every run.
+
+    If `--peer-micro-batch` was given, nothing runs.
+    """
+    if arguments.peer_micro_batch:
+        return {}
+    runs: dict[int, Figures] = {}
+    for size in (2**power for power in range(most.bit_length())):
+        runs[size] = run_side(name, arguments, *options, "--peer-micro-batch", size)
+        if size > 1 and runs[size][figure] > runs[size // 2][figure]:
+            break
+    arguments.peer_micro_batch = min(runs, key=lambda size: runs[size][figure])
+    return runs
+
+
+def alternate(names: Sequence[str], arguments: argparse.Namespace, *options: object) -> dict[str, dict[str, Figures]]:
     """Measure each side `--repeats` times, in turn, so that a drift in the machine's speed touches all alike."""
     runs: dict[str, list[Figures]] = {name: [] for name in names}
-    environment = {**os.environ, "OMP_NUM_THREADS": str(arguments.threads)}
     for _ in range(arguments.repeats):
         for name in names:
-            command = [sys.executable, *sys.argv, "--side", name]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if done.returncode or _MARK not in done.stdout:
-                sys.exit(f"{done.stderr[-3000:]}\nThe side `{name}` failed.")
-            runs[name].append(figures_in(done.stdout))
-            print(f"{name}: {runs[name][-1]}", file=sys.stderr)
+            runs[name].append(run_side(name, arguments, *options))
     return spreads(runs)
 
 

@@ -39,27 +39,48 @@ class _Enough(Exception):
     """Ends a stage after its last timed step, before it saves a model."""
 
 
+class StepLog(Reporter):
+    """Keeps each step's metrics."""
+
+    def __init__(self, stop_after: int | None = None) -> None:
+        super().__init__()
+        self.rows: list[dict[str, float]] = []
+        self._stop_after = stop_after
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        if "seconds" in values:
+            self.rows.append({**values, "cpu_clock": time.process_time()})
+        if len(self.rows) == self._stop_after:
+            raise _Enough
+
+
 def our_steps(
     kind: str, model: Path, problems: Sequence[Problem], steps: int, resources: Resources, /, **settings: Any
 ) -> list[dict[str, float]]:
     """Run a training stage, and return each step's metrics, with its `seconds` and this process's CPU clock."""
-    rows: list[dict[str, float]] = []
-
-    class Collector(Reporter):
-        def metrics(self, step: int, values: Mapping[str, float]) -> None:
-            if "seconds" in values:
-                rows.append({**values, "cpu_clock": time.process_time()})
-            if len(rows) == steps:
-                raise _Enough
-
+    log = StepLog(stop_after=steps)
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(_Enough):
-        write_problems(problems, Path(scratch))
-        inputs = {"base": Artifact(kind="model", path=model), "data": Artifact(kind="problems", path=Path(scratch))}
-        stage, context = find_stage(kind), Context.under(Path(scratch), inputs, resources)
-        context.report = Collector()
         given = {"steps": steps, "checkpoints": {"resume_seconds": 1e9}, **settings}
-        stage.run(stage.config.model_validate(given), inputs, context)
-    return rows
+        run_stage(kind, given, model, problems, resources, Path(scratch), log)
+    return log.rows
+
+
+def run_stage(
+    kind: str,
+    settings: Mapping[str, Any],
+    model: Path,
+    problems: Sequence[Problem],
+    resources: Resources,
+    folder: Path,
+    report: Reporter,
+) -> Path:
+    """Run a stage in `folder` on the inputs `base` and `data`, and return the folder of its result."""
+    inputs = {"base": Artifact(kind="model", path=model), "data": Artifact(kind="problems", path=folder)}
+    stage, context = find_stage(kind), Context.under(folder, inputs, resources)
+    write_problems(problems, folder)
+    context.report = report
+    stage.run(stage.config.model_validate(settings), inputs, context)
+    return context.out
 
 
 def trl_settings(arguments: argparse.Namespace, steps: int) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from .tables import print_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("study", metavar="STUDY", nargs="?", help="a YAML file, or a bundled study's name")
+    parser.add_argument("--size", help="one of the study's `sizes`, or of its recipe's if it has none")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting of every arm's recipe"
     )
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.study is None:
         return _list(args.json)
     chosen = {
+        "size": args.size,
         "overrides": args.set,
         "seeds": _seeds(args.seeds),
         "arms": args.arm,

@@ -105,6 +105,7 @@ def study(
     out: str | None = None,
     folder: str = "",
     home: str = "",
+    size: str | None = None,
 ) -> State:
     """Read the study afresh, run the stages that are not cached, and write its tables and page.
 
@@ -118,6 +119,7 @@ def study(
         out: The folder for the tables and the page.
         folder: What relative paths start from.
         home: The workspace.
+        size: One of the study's sizes, or of its recipe's.
     """
     from .studies import run_study
 
@@ -125,6 +127,7 @@ def study(
         try:
             result = run_study(
                 study,
+                size=size,
                 overrides=overrides,
                 seeds=seeds or None,
                 arms=arms,

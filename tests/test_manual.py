@@ -88,7 +88,7 @@ def parse_command(words):
             name = str(ROOT / name) if name.startswith("examples/") else name
             if Path(name).is_file() or re.fullmatch(r"[a-z][\w-]*", name):
                 if args.command == "study":
-                    load_study(name, overrides=args.set)
+                    load_study(name, overrides=args.set, size=args.size)
                 else:
                     load_recipe(name, size=args.size, overrides=args.set)
         case ["python", script, *arguments] if script.endswith(".py"):

@@ -76,7 +76,14 @@ class Study:
         return [self.arms[name] for name in dict.fromkeys([*free, *order])]
 
 
-def load_study(study: str | Path, *, overrides: Overrides = (), seeds: Seeds = None, pool: str | None = None) -> Study:
+def load_study(
+    study: str | Path,
+    *,
+    overrides: Overrides = (),
+    seeds: Seeds = None,
+    pool: str | None = None,
+    size: str | None = None,
+) -> Study:
     """Read and check a study. `seeds` replaces its own, and `pool` goes to each stage that names none."""
     file = find_study(study)
     source = read_yaml(file)
@@ -86,6 +93,9 @@ def load_study(study: str | Path, *, overrides: Overrides = (), seeds: Seeds = N
             "This is a recipe, and not a study.", "Use `longthink run`, or name it as a study's `recipe`."
         )
     top, _ = validate(StudySettings, source, ("study",), file.parent)
+    if size is not None:
+        source = _at_size(source.with_child("name", YamlNode(f"{top.name or file.stem}-{size}", source.origin)), size)
+        top, _ = validate(StudySettings, source, ("study",), file.parent)
     if seeds is None:
         seed_list = _seeds(top.seeds, source.nearest(("seeds",)))
     else:
@@ -106,6 +116,17 @@ def load_study(study: str | Path, *, overrides: Overrides = (), seeds: Seeds = N
     )
     loaded.in_matching_order()  # refuses a cycle
     return loaded
+
+
+def _at_size(source: YamlNode, size: str) -> YamlNode:
+    """Give a study the keys of one of its `sizes`. If it has none, the size is its recipe's."""
+    if not source.get("sizes"):
+        return source.with_child("size", YamlNode(size, Origin("--size", source.origin.folders)))
+    sizes = source.value["sizes"]
+    if size not in sizes.value:
+        fix = suggest(size, sizes.value, f"Its sizes are {', '.join(sizes.value)}.")
+        raise sizes.error(f"The study has no size `{size}`.", fix)
+    return replace(source, value=source.value | sizes.value[size].value)
 
 
 def _seeds(seeds: int | Sequence[int], written: YamlNode) -> list[int]:

@@ -34,6 +34,7 @@ class _Incomplete(StageError):
 def run_study(
     study: str | Path,
     *,
+    size: str | None = None,
     overrides: Overrides = (),
     seeds: Seeds = None,
     arms: str | Sequence[str] = (),
@@ -47,10 +48,11 @@ def run_study(
 
     A bad study raises `InputError` before any stage starts. A run that fails raises nothing: see the result's `failed`.
     """
-    loaded, joined = _load(study, overrides, seeds, arms, jobs, pool)
+    loaded, joined = _load(study, size, overrides, seeds, arms, jobs, pool)
     files = files_in(out, loaded.name)
     workspace = open_workspace(home)
     options = {
+        "size": size,
         "seeds": [] if seeds is None else loaded.seeds,
         "arms": [arms] if isinstance(arms, str) else list(arms),
         "jobs": jobs,
@@ -67,6 +69,7 @@ def run_study(
 def plan_study(
     study: str | Path,
     *,
+    size: str | None = None,
     overrides: Overrides = (),
     seeds: Seeds = None,
     arms: str | Sequence[str] = (),
@@ -74,16 +77,22 @@ def plan_study(
     pool: str | None = None,
 ) -> tuple[Study, Joined, Plan]:
     """Say what `run_study` would do with the same arguments, and run nothing."""
-    loaded, joined = _load(study, overrides, seeds, arms, jobs, pool)
+    loaded, joined = _load(study, size, overrides, seeds, arms, jobs, pool)
     return loaded, joined, StudyPlanner(joined, open_workspace(None), jobs, strict=False).plan()
 
 
 def _load(
-    study: str | Path, overrides: Overrides, seeds: Seeds, arms: str | Sequence[str], jobs: int | None, pool: str | None
+    study: str | Path,
+    size: str | None,
+    overrides: Overrides,
+    seeds: Seeds,
+    arms: str | Sequence[str],
+    jobs: int | None,
+    pool: str | None,
 ) -> tuple[Study, Joined]:
     if jobs is not None and not 1 <= jobs <= MOST_PROCESSES:
         raise InputError(f"`--jobs` cannot be {jobs}.", fix=f"Give a number from 1 to {MOST_PROCESSES:,}.")
-    loaded = load_study(study, overrides=overrides, seeds=seeds, pool=pool)
+    loaded = load_study(study, overrides=overrides, seeds=seeds, pool=pool, size=size)
     return loaded, join(loaded, loaded.choose([arms] if isinstance(arms, str) else arms))
 
 

@@ -68,3 +68,6 @@ class StudySettings(Settings):
         min_length=1, description="Each measure has a name. The first is the primary one."
     )
     match: Match | None = Field(default=None, description="Each arm samples as many tokens as the one it is against.")
+    sizes: dict[str, dict[str, Any]] = Field(
+        default={}, description="`--size` picks one of these, whose keys then replace the study's own."
+    )

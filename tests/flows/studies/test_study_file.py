@@ -72,6 +72,40 @@ def test_shared_stages_have_the_keys_of_the_plain_recipe_and_the_others_the_seed
     assert [node.config.seed for node in joined.recipe.stages.values()] == [7, 7, 7, 0, 0, 1, 1]
 
 
+SIZED = """\
+arms: {plain: {}, wide: {set: {stages.rl.samples: 16}}}
+sizes:
+  small:
+    seeds: [5]
+    arms: {plain: {}, narrow: {set: {stages.rl.samples: 2}}}
+  wrong: {seds: 1}
+"""
+
+
+def test_a_size_replaces_the_studys_keys_whole(study, capsys):
+    planned = call_json(capsys, "study", study(SIZED), "--size", "small", "--dry-run")
+
+    assert (planned["study"], planned["arms"], planned["seeds"]) == ("trial-small", ["plain", "narrow"], [5])
+    assert list(load_study("trial.yaml").arms) == ["plain", "wide"]
+
+
+@pytest.mark.parametrize(
+    ("size", "place", "text"), [("smal", "trial.yaml:[78]", "`small`"), ("wrong", "trial.yaml:11", "`seeds`")]
+)
+def test_a_size_that_is_unknown_or_faulty_is_refused_at_its_line(study, size, place, text):
+    with pytest.raises(InputError, match=place) as refusal:
+        load_study(study(SIZED), size=size)
+    assert text in refusal.value.fix
+
+
+def test_a_study_with_no_sizes_takes_its_recipes(study, tmp_path):
+    (tmp_path / "base.yaml").write_text(RECIPE + "sizes: {long: {stages: {rl: {steps: 9}}}}\n")
+
+    sized = load_study(study("arms: {plain: {}}\n"), size="long")
+
+    assert sized.arms["plain"].recipes[0].stages["rl"].config.steps == 9
+
+
 def test_a_grid_is_crossed_with_the_arms_and_paired_cell_by_cell(study):
     text = "arms:\n  a: {}\n  b: {against: a, set: {stages.rl.steps: 9, stages.rl.prompts: 3}}\n"
     grid = "grid: {stages.rl.optimizer.lr: [0.1, 0.2], stages.cold.optimizer.lr: [1], stages.rl.samples: [4]}\n"
