@@ -49,7 +49,7 @@ class _TokenScores(torch.autograd.Function):
         # Over the parts so far, with z the logits less their `peak`: `total` is Σ exp z, and `moment` Σ z exp z.
         cast = states.to(dtype)
         chosen, total, moment = states.new_zeros(3, len(states), 1, dtype=torch.float32)
-        peak = None
+        peak, buffer = None, chosen.new_empty(0)
         ctx.kept = {}  # by the start of their part: logits less a peak, and that peak
         for part in _slices(states, weight):
             logits = _logits(cast, weight[part].to(dtype), temperature)
@@ -66,7 +66,8 @@ class _TokenScores(torch.autograd.Function):
             is_kept = len(states) * (part.start + logits.shape[1]) <= most_kept
             if is_kept:
                 ctx.kept[part.start] = logits, peak
-            masses = logits.exp() if with_entropy or is_kept else logits.exp_()
+            # One buffer serves every part, as malloc would not use the holes between kept logits again.
+            masses = torch.exp(logits, out=buffer.resize_(logits.shape)) if with_entropy or is_kept else logits.exp_()
             total = total + masses.sum(1, keepdim=True)
             if with_entropy:
                 moment = moment + masses.mul_(logits).sum(1, keepdim=True)

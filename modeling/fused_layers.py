@@ -63,10 +63,10 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        exact = states.float()
-        scale = exact.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (length.square() / states.shape[-1] + epsilon).rsqrt()
         ctx.save_for_backward(states, weight, scale)
-        return weight * (exact * scale).to(states.dtype)
+        return (states * scale).to(states.dtype).to(torch.result_type(states, weight)).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -49,6 +49,12 @@ def tune_malloc(*, keep_freed: bool) -> None:
         mallopt(mmap_threshold, 2**25 if keep_freed else 2**17)
 
 
+def return_freed_memory() -> None:
+    """Give the system the memory that glibc has kept. Its holes seldom fit the tensors of another kind of work."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def choose_device(resources: Resources) -> torch.device:
     """Return this rank's GPU, or else the CPU."""
     if resources.device == "cuda" and not torch.cuda.is_available():

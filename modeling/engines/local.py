@@ -15,7 +15,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from ...core.reporter import Reporter
 from ...core.resources import Resources
 from ...infra.model_size import count_parameters
-from ..hardware import choose_hardware
+from ..hardware import choose_hardware, return_freed_memory
 from ..model_folder import load_model
 from ..onednn import FrozenLinear
 from ..packing import Packed, enable_packing, hidden_states
@@ -100,6 +100,8 @@ class Decoder(ABC):
             if parameter.ndim > 1:
                 self._dropped.add(name)
                 parameter.data = parameter.new_empty(0)
+        if self.device.type == "cpu":
+            return_freed_memory()
 
     @torch.no_grad()
     def load_weights(self, weights: Weights) -> None:
