@@ -24,3 +24,18 @@ measures:
   pass@4: {stage: report, metric: rl.data.test.pass_at_4}
   calibration: {stage: report, metric: rl.data.test.calibration_gap}
   entropy: {stage: rl, metric: surprisal, last: 5}
+
+sizes:
+  135m:
+    description: "CDE on a pretrained model: does the perplexity bonus keep pass@k and calibration up under GRPO?"
+    recipe: _stories.yaml
+    seeds: 3
+    set: {}
+    arms:
+      grpo: {}
+      actor: {set: {stages.rl.reward.perplexity: *actor}}
+    measures:
+      pass@4: {stage: report, metric: rl.data.test.pass_at_4}
+      calibration: {stage: report, metric: rl.data.test.calibration_gap}
+      accuracy: {stage: report, metric: rl.data.test.accuracy}
+      entropy: {stage: rl, metric: surprisal, last: 5}

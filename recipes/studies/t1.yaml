@@ -19,3 +19,17 @@ measures:
   budget-19: {stage: scaling, metric: rl.data.test.scaling.2.accuracy, arms: [t1]}
   budget-39: {stage: scaling, metric: rl.data.test.scaling.3.accuracy, arms: [t1]}
   filler-39: {stage: scaling, metric: rl.data.test.scaling.3.filler.accuracy, arms: [t1]}
+
+sizes:
+  135m:
+    description: "T1 on a pretrained model: does the penalty on bad text help at T1's temperature?"
+    recipe: _stories.yaml
+    seeds: 3
+    set:  # T1's small KL term and entropy bonus are left out, as they would double the cost of a step
+      stages.rl: {temperature: 1.2, advantage: rloo, reward: {wrong: 0}, loss: {kind: reinforce}}
+    arms:
+      no-penalty: {}
+      penalty: {set: {stages.rl.reward.bad_text: {ngram: 5, times: 3}}}
+    measures:
+      accuracy: {stage: report, metric: rl.data.test.accuracy}
+      truncated: {stage: rl, metric: truncated, last: 16}

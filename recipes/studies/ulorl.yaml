@@ -21,3 +21,18 @@ measures:
   accuracy: {stage: report, metric: rl.data.test.accuracy}
   # Mean surprisal estimates a response's mean entropy, which is what the mask compares with its target.
   entropy: {stage: rl, metric: surprisal, last: 10}
+
+sizes:
+  135m:
+    description: "UloRL on a pretrained model: does entropy fall, rise and hold with masking off, always and dynamic?"
+    recipe: _stories.yaml
+    seeds: 3
+    shared: [cold, data]
+    arms:  # the target lies between the entropy of the cold start and that at which plain GRPO ends
+      mask-off: {}
+      mask-always: {set: {stages.rl.loss.mask_mastered: {target_entropy: null}}}
+      mask-dynamic: {set: {stages.rl.loss.mask_mastered: {target_entropy: 0.32}}}
+    measures:
+      entropy: {stage: rl, metric: surprisal, last: 5}
+      accuracy: {stage: report, metric: rl.data.test.accuracy}
+      pass@4: {stage: report, metric: rl.data.test.pass_at_4}

@@ -2,6 +2,7 @@
 
 import random
 import re
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
@@ -70,15 +71,38 @@ def test_each_right_letter_earns_a_fifth(given, score):
     assert function("strings.py:letters_right")(Problem("", "", "abcde"), f"\\boxed{{{given}}}") == score
 
 
-@pytest.mark.parametrize("name", bundled_studies())
-def test_no_arm_of_a_bundled_study_repeats_the_one_that_it_is_against(name):
-    study = load_study(name, seeds=1)
+def test_a_storys_solution_follows_its_question_in_many_wordings():
+    rows = drawn("stories.py:problem")
+    for row in rows:
+        signed = re.sub(r"(Remove|Take out|Give away|takes) ", "-", row["question"])
+        start, *changes = map(int, re.findall(r"-?\d+", signed))
+        totals = list(accumulate(changes, initial=start))
+        steps = re.findall(r"(\d+) ([-+]) (\d+) \w+ (\d+)\.", row["conclusion"])
+        assert [(int(old), int(sign + amount), int(new)) for old, sign, amount, new in steps] == list(
+            zip(totals, changes, totals[1:], strict=False)
+        )
+        assert row["conclusion"].endswith(f"\\boxed{{{totals[-1]}}}") and row["answer"] == str(totals[-1])
+    assert len({re.sub(r"[-+\d]", "", row["conclusion"]) for row in rows}) > 250
 
-    def stages(arm):
-        return {name: node.config for name, node in arm.recipes[0].stages.items()}
+
+def stages(arm):
+    return {name: node.config for name, node in arm.recipes[0].stages.items()}
+
+
+def test_ulorl_and_cde_share_their_control_on_the_pretrained_model():
+    ulorl, cde = (load_study(name, seeds=1, size="135m") for name in ("ulorl", "cde"))
+    assert stages(ulorl.arms[ulorl.control]) == stages(cde.arms[cde.control])
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [*((name, None) for name in bundled_studies()), ("ulorl", "135m"), ("t1", "135m"), ("cde", "135m")],
+)
+def test_no_arm_of_a_bundled_study_repeats_the_one_that_it_is_against(name, size):
+    study = load_study(name, seeds=1, size=size)
 
     pairs = [(arm, study.arms[arm.against]) for arm in study.arms.values() if arm.against]
-    assert len(pairs) >= 2
+    assert len(pairs) >= (1 if size else 2)
     assert [arm.name for arm, control in pairs if stages(arm) == stages(control)] == []
 
 

@@ -18,7 +18,7 @@ EQUALS = ("is", "gives", "makes", "equals")
 CLOSINGS = ("So", "Thus", "Hence", "Answer", "Total")
 
 
-def problem(rng: random.Random, largest: int = 9) -> dict[str, str]:
+def problem(rng: random.Random, largest: int = 4) -> dict[str, str]:
     """Things come or go twice, at most `largest` at a time."""
     total = rng.randint(2, 2 * largest)
     question = [f"A {rng.choice(PLACES)} has {total} {rng.choice(THINGS)}."]
