@@ -31,7 +31,7 @@ def problems_of(arguments: argparse.Namespace) -> tuple[list[Problem], list[Prob
     """Generate word problems, no two alike: for the start, for RL, and for the test."""
     rng, rows = random.Random(0), {}
     while len(rows) < LESSONS + PRACTICE + arguments.test:
-        row = running_total(rng, changes=2, largest=5, show_steps=0.5)
+        row = running_total(rng, changes=2, largest=5, show_steps=0.4)
         rows[row["question"]] = row
     problems = [
         Problem(id=str(number), history=SYSTEM, verifier=None, **row) for number, row in enumerate(rows.values())
@@ -71,7 +71,7 @@ def start_folder(arguments: argparse.Namespace) -> Path:
 
 
 def make_start(arguments: argparse.Namespace) -> Figures:
-    """Teach the format by SFT. Half of the traces work the answer out and half guess, which leaves RL room."""
+    """Teach the format by SFT. Some traces work the answer out and the rest guess, which leaves RL room."""
     import timed
 
     model, lessons, resources = model_folder(arguments.model), problems_of(arguments)[0], timed.resources_for(arguments)

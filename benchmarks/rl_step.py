@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import partial
 
 from sides import Figures, alternate, model_folder, parser_for, peak_gb, ratio, serve_if_asked, show, sweep_micro_batch
+from trl_vllm import add_vllm
 from varying_reward import OURS, of_text
 
 from longthink.core import Problem
 from longthink.data_pipeline import load_problems
 
 PROMPTS, SAMPLES, TOKENS = 4, 8, 192
+LONGEST_PROMPT = 1024  # in tokens, for vLLM
 
 
 def problems_of(arguments: argparse.Namespace) -> list[Problem]:
@@ -52,7 +54,9 @@ def ours(arguments: argparse.Namespace, *, verified: bool = False, length: int |
     return {**figures, "groups_with_signal": 1 - step["no_signal"], "share_of_matmul_peak": share}
 
 
-def trl(arguments: argparse.Namespace, *, verified: bool = False) -> Figures:
+def trl(arguments: argparse.Namespace, *, verified: bool = False, vllm: bool = False) -> Figures:
+    sampling = add_vllm(arguments, LONGEST_PROMPT + arguments.tokens) if vllm else {}
+
     import timed
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -69,6 +73,7 @@ def trl(arguments: argparse.Namespace, *, verified: bool = False) -> Figures:
         max_completion_length=arguments.tokens,
         beta=0.0,
         loss_type="dapo",
+        **sampling,
         **timed.trl_settings(arguments, steps_to_take(arguments)),
     )
     rows = Dataset.from_list([{"prompt": p.messages(), "solution": f"${p.answer}$"} for p in problems_of(arguments)])
@@ -84,6 +89,7 @@ def trl(arguments: argparse.Namespace, *, verified: bool = False) -> Figures:
 SIDES = {
     "longthink": ours,
     "trl": trl,
+    "trl, vllm": partial(trl, vllm=True),
     "longthink, verifier": partial(ours, verified=True),
     "trl, verifier": partial(trl, verified=True),
     "longthink, 96 tokens": partial(ours, length=96),
@@ -92,6 +98,7 @@ SIDES = {
 RATIOS = {  # a figure, and the sides above and below the line
     "ratio": ("seconds", "trl", "longthink"),
     "memory_ratio": ("peak_gb", "longthink", "trl"),
+    "vllm_ratio": ("seconds", "trl, vllm", "longthink"),
     "verifier_ratio": ("seconds", "trl, verifier", "longthink, verifier"),
     "time_at_10x_length": ("seconds", "longthink, 960 tokens", "longthink, 96 tokens"),
     "memory_at_10x_length": ("peak_gb", "longthink, 960 tokens", "longthink, 96 tokens"),
@@ -101,6 +108,7 @@ RATIOS = {  # a figure, and the sides above and below the line
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--peer-micro-batch", type=int, help="TRL's; by default a sweep over half a step finds it")
+    parser.add_argument("--vllm-python", help="an interpreter that has vLLM, to measure TRL with it as well")
     parser.add_argument("--ratios", nargs="+", choices=RATIOS, default=list(RATIOS), help="measure only these")
     parser.add_argument("--prompts", type=int, default=PROMPTS, help="in a step")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of a response, at most")
@@ -108,11 +116,14 @@ def main() -> None:
     parser.add_argument("--resources", type=json.loads, default={}, help="longthink's, as JSON")
     arguments = parser.parse_args()
     serve_if_asked(arguments, SIDES)
+    ratios = [name for name in arguments.ratios if name != "vllm_ratio" or arguments.vllm_python]
+    if not ratios:
+        parser.error("vllm_ratio needs --vllm-python")
     half = max(arguments.prompts // 2, 1)
     sweep = sweep_micro_batch("trl", half * SAMPLES, arguments, "--prompts", half)
-    names = list(dict.fromkeys(side for name in arguments.ratios for side in RATIOS[name][1:]))
+    names = list(dict.fromkeys(side for name in ratios for side in RATIOS[name][1:]))
     results = alternate(names, arguments, "--peer-micro-batch", arguments.peer_micro_batch)
-    headline = {name: ratio(results, *RATIOS[name]) for name in arguments.ratios}
+    headline = {name: ratio(results, *RATIOS[name]) for name in ratios}
     show({**headline, "peer_sweep": sweep}, results, arguments)
 
 
