@@ -31,6 +31,10 @@ def add_vllm(arguments: argparse.Namespace, max_length: int) -> dict[str, Any]:
     from trl.generation import vllm_generation
 
     vllm_generation.LLM = partial(vllm_generation.LLM, **options)
+    if not timed.ON_GPU:
+        # vLLM's CPU build packs its weights and drops the originals, so TRL fails to give it new ones. A first step
+        # needs none, and leaving them out can only make TRL look faster.
+        vllm_generation.VLLMGeneration.sync_weights = lambda self: None
     return {
         "use_vllm": True,
         "vllm_mode": "colocate",
