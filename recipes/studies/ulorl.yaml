@@ -36,3 +36,18 @@ sizes:
       entropy: {stage: rl, metric: surprisal, last: 5}
       accuracy: {stage: report, metric: rl.data.test.accuracy}
       pass@4: {stage: report, metric: rl.data.test.pass_at_4}
+  filler:
+    description: "UloRL's mask on a toy task that suits it: does it work at all, and how long a run does it need?"
+    recipe: _filler.yaml
+    seeds: 3
+    shared: [cold, data]
+    set: {}
+    arms:
+      mask-off: {}
+      mask-always: {set: {stages.rl.loss.mask_mastered: {target_entropy: null}}}
+      mask-dynamic: {set: {stages.rl.loss.mask_mastered: {target_entropy: 0.1}}}
+      short-off: {set: {stages.rl: &short {steps: 16, prompts: 4, samples: 6}}, against: null}  # as in `135m`
+      short-always: {set: {stages.rl: *short, stages.rl.loss.mask_mastered: {target_entropy: null}}, against: short-off}
+    measures:
+      entropy: {stage: rl, metric: surprisal, last: 10}
+      accuracy: {stage: rl, metric: accuracy, last: 10}

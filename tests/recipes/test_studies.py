@@ -85,6 +85,17 @@ def test_a_storys_solution_follows_its_question_in_many_wordings():
     assert len({re.sub(r"[-+\d]", "", row["conclusion"]) for row in rows}) > 250
 
 
+def test_filler_is_never_graded_and_no_guess_is_safe():
+    grade, rows = function("filler.py:is_lucky"), drawn("filler.py:problem", count=1000)
+
+    def pass_rate(response):
+        return fmean(grade(Problem("", row["question"]), response) for row in rows)
+
+    assert pass_rate("<think>abc</think>\\boxed{03}") == pass_rate("\\boxed{03}") == pytest.approx(0.5, abs=0.06)
+    assert pass_rate("\\boxed{23}") == 0
+    assert fmean(row["reasoning"] == "letmethinkthisthrough" for row in rows) == pytest.approx(0.998**21, abs=0.02)
+
+
 def stages(arm):
     return {name: node.config for name, node in arm.recipes[0].stages.items()}
 
@@ -96,7 +107,11 @@ def test_ulorl_and_cde_share_their_control_on_the_pretrained_model():
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [*((name, None) for name in bundled_studies()), ("ulorl", "135m"), ("t1", "135m"), ("cde", "135m")],
+    [
+        *((name, None) for name in bundled_studies()),
+        *((name, "135m") for name in ("ulorl", "t1", "cde")),
+        ("ulorl", "filler"),
+    ],
 )
 def test_no_arm_of_a_bundled_study_repeats_the_one_that_it_is_against(name, size):
     study = load_study(name, seeds=1, size=size)
