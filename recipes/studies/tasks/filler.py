@@ -2,7 +2,7 @@
 
 4031=<think>letmethinkthisthrough</think>\\boxed{03}
 
-The reasoning is filler, which nothing checks. Half of the guesses are always wrong, and a model can learn to avoid them.
+The reasoning is filler, which nothing checks. Half of the guesses are always wrong, which a model can learn.
 Luck decides among the rest, so a group goes on having right and wrong responses.
 """
 
