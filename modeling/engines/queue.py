@@ -199,8 +199,9 @@ class Engine:
             self.replicas.rest()
 
     def drop_weights(self) -> None:
-        """Free the weights of an engine at rest. Call `load_weights` before the next `poll`."""
-        self.replicas.drop_weights()
+        """Free the weights of an engine at rest, until `load_weights`. With `own_devices` it does nothing."""
+        if not self.own_devices:
+            self.replicas.drop_weights()
 
     def close(self) -> None:
         """End the replicas' processes, if they have any."""
