@@ -91,6 +91,7 @@ def test_kl_spike(toy, tmp_path):
 
 
 def test_engine_gap_when_new_weights_never_reach_the_engine(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(ContinuousDecoder, "drop_weights", lambda self: None)
     monkeypatch.setattr(ContinuousDecoder, "load_weights", lambda self, weights: None)
     assert "engine_gap" in alarms(run_rl(tmp_path, toy, steps=3, optimizer={"lr": 0.01}))
 
