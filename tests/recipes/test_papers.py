@@ -96,7 +96,10 @@ PAPERS = {
         },
         start="cold",
         least_gain=WITHIN_NOISE,
-        provoked_by={"repetition stop": {"stop_repetition": {"tokens": 2, "probability": 0.9}}},
+        provoked_by={
+            "cispo": {"optimizer.lr": 0.003, "updates": 4},  # it differs from the clip only where that acts
+            "repetition stop": {"stop_repetition": {"tokens": 2, "probability": 0.9}},
+        },
     ),
     "full": Paper(
         {
