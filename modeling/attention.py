@@ -3,7 +3,7 @@
 `transformers` gives a window a mask of length × length, and computes gpt-oss's sinks from every score at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,3 +82,8 @@ def attend_one_token(layer: Layer, query: Tensor, keys: Tensor, values: Tensor, 
     sinks = layer.sinks.float().view(*query.shape[1:3], 1).expand(len(query), -1, -1, -1)
     weights = torch.cat([scores, sinks], dim=3).softmax(3)[..., :-1]
     return weights.to(values.dtype) @ values
+
+
+def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Concatenate tensors, with no copy where there is only one."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from .attention import Attend, Layer, causal_attention
+from .attention import Attend, Layer, causal_attention, joined
 from .cpu_attention import Block, attend_in_blocks, can_attend_in_parts
 
 Ids = tuple[int, ...]
@@ -114,7 +114,7 @@ class Packed:
                 for packed in (query, key, value)
             )
             outputs.append(causal_attention(layer, q, k, v).transpose(1, 2).flatten(0, 1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, source)[None]
+        return joined(outputs).index_select(0, source)[None]
 
     @cached_property
     def _blocks(self) -> list[Block]:

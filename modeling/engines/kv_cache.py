@@ -3,13 +3,13 @@
 A layer with a sliding window keeps only that many tokens, each new one in the place of the oldest.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from ..attention import Attend, Layer, attend_one_token
+from ..attention import Attend, Layer, attend_one_token, joined
 from ..packing import Packed
 from .base import Request
 
@@ -34,10 +34,6 @@ def spans_of(lengths: list[int], key_width: int) -> list[tuple[slice, int]]:
 def grouped_queries(query: Tensor, key: Tensor) -> Tensor:
     """Let the query heads that share a key head pose as several queries, so that its keys are read only once."""
     return query.reshape(len(query), key.shape[1], -1, query.shape[3])
-
-
-def joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def _columns(layer: Layer, positions: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import Attend, Layer
+from ..attention import Attend, Layer, joined
 from ..cpu_attention import Partial, attend_partly, can_attend_in_parts
 from ..packing import Ids, Packed, hidden_states
 from .base import Request
-from .kv_cache import KVCache, grouped_queries, joined
+from .kv_cache import KVCache, grouped_queries
 
 _WORTH_A_PROMPT = 25_000  # key elements that a CPU reads in the time of one prompt's attention call
 _CALLS_TO_MERGE = 4  # sorting the queries and merging the results take as long as this many such calls
